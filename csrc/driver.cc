@@ -1,0 +1,265 @@
+// Cuts an array into tiles and combines their sums. The cut depends on the shape alone and sums
+// are added in a fixed order, so results do not depend on the threads.
+#include "driver.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cmath>
+#include <cstring>
+#include <numeric>
+#include <vector>
+
+namespace jaxbn {
+namespace {
+
+constexpr int64_t kTaskValues = 1 << 16;  // the least work that is worth a thread
+constexpr int64_t kTileWidth = 2048;      // keeps a tile's per-feature values in cache
+constexpr int64_t kMinRows = 128;         // keeps partial sums small beside x
+constexpr int64_t kMaxRowBlocks = 128;
+
+std::atomic<const InstructionSet*> selected{&portable};
+
+int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
+int64_t RoundUp(int64_t a, int64_t b) { return CeilDiv(a, b) * b; }
+int64_t SizeOf(Type type) { return type == Type::kF64 ? 8 : type == Type::kF32 ? 4 : 2; }
+
+const void* Offset(const void* base, int64_t values, Type type) {
+  return base ? static_cast<const char*>(base) + values * SizeOf(type) : nullptr;
+}
+
+struct Tiling {
+  int64_t fold = 1;  // rows seen as one, so that few features still fill the vectors
+  int64_t rows, width, padded_width;
+  int64_t tile_rows, tile_width, tile_length;
+  int64_t row_blocks, width_blocks, length_blocks;
+
+  explicit Tiling(const Call& call) {
+    const int64_t to_fill = kMaxLanes / std::gcd<int64_t>(call.features, kMaxLanes);
+    if (call.inner == 1 && !call.mask && call.features < 128 && call.outer >= 32 * to_fill) {
+      fold = to_fill;
+    }
+    rows = call.outer / fold;
+    width = call.features * fold;
+    padded_width = RoundUp(width, kMaxLanes);
+    tile_length = std::min(call.inner, kTaskValues);
+    tile_width = call.inner == 1 ? RoundUp(CeilDiv(width, CeilDiv(width, kTileWidth)), kMaxLanes)
+                                 : std::min(width, CeilDiv(kTileWidth, tile_length));
+    tile_rows = std::max({CeilDiv(kTaskValues, tile_width * tile_length),
+                          CeilDiv(kMinRows, tile_length), CeilDiv(rows, kMaxRowBlocks)});
+    if (tile_rows > 4) tile_rows = RoundUp(tile_rows, 16);
+    row_blocks = CeilDiv(rows, tile_rows);
+    width_blocks = CeilDiv(width, tile_width);
+    length_blocks = CeilDiv(call.inner, tile_length);
+  }
+
+  // Sets of partial sums in a group.
+  int64_t parts() const { return row_blocks * length_blocks; }
+};
+
+// One pass, with per-feature values of type T.
+template <class T>
+class Sweep {
+ public:
+  Sweep(const Call& call, const ForEach& for_each)
+      : call_(call), for_each_(for_each), tiling_(call), isa_(*selected) {}
+
+  void Execute() {
+    if (call_.op == Op::kMoments) return Moments();
+    ProcessTiles();
+    if (call_.op == Op::kGradientSums) FinishGradientSums();
+  }
+
+ private:
+  bool reduces() const { return call_.op == Op::kMoments || call_.op == Op::kGradientSums; }
+  int sum_count() const { return call_.op == Op::kGradientSums && call_.mask ? 3 : 2; }
+
+  T* Result(int index, int64_t group) const {
+    return static_cast<T*>(call_.results[index]) + group * call_.features;
+  }
+
+  double* Sums(int64_t group, int64_t part, int index) {
+    return &sums_[((group * tiling_.parts() + part) * sum_count() + index) * tiling_.padded_width];
+  }
+
+  // Spreads count items, which together touch the given number of values, over the threads.
+  template <class F>
+  void InTasks(int64_t count, int64_t values, F work) {
+    const int64_t step = CeilDiv(count, std::max<int64_t>(1, values / kTaskValues));
+    for_each_(CeilDiv(count, step), [&](int64_t task) {
+      for (int64_t i = task * step; i < std::min(count, (task + 1) * step); ++i) work(i);
+    });
+  }
+
+  void ProcessTiles() {
+    const Tiling& t = tiling_;
+    std::vector<T> repeated(t.fold > 1 ? kVectorCount * call_.groups * t.width : 0);
+    const T* vectors[kVectorCount];
+    for (int v = 0; v < kVectorCount; ++v) {
+      vectors[v] = static_cast<const T*>(call_.vectors[v]);
+      if (!vectors[v] || t.fold == 1) continue;
+      T* to = &repeated[v * call_.groups * t.width];
+      for (int64_t i = 0; i < call_.groups * t.fold; ++i) {
+        const T* from = vectors[v] + i / t.fold * call_.features;
+        std::copy_n(from, call_.features, to + i * call_.features);
+      }
+      vectors[v] = to;
+    }
+    if (reduces()) sums_.assign(call_.groups * t.parts() * sum_count() * t.padded_width, 0);
+    const int64_t tiles = call_.groups * t.parts() * t.width_blocks;
+    // A map follows a reduction, so it starts at the end, which is still in cache.
+    InTasks(tiles, call_.groups * call_.outer * call_.features * call_.inner,
+            [&](int64_t i) { ProcessTile(reduces() ? i : tiles - 1 - i, vectors); });
+  }
+
+  void ProcessTile(int64_t index, const T* const* vectors) {
+    const Tiling& t = tiling_;
+    const int64_t feature = index % t.width_blocks * t.tile_width;
+    const int64_t part = index / t.width_blocks % t.parts();
+    const int64_t group = index / t.width_blocks / t.parts();
+    const int64_t row = part / t.length_blocks * t.tile_rows;
+    const int64_t start = part % t.length_blocks * t.tile_length;
+
+    Tile tile{};
+    tile.row_stride = t.width * call_.inner;
+    tile.inner = call_.inner;
+    tile.length = std::min(t.tile_length, call_.inner - start);
+    tile.relu = call_.relu;
+    tile.batch_stats = call_.batch_stats;
+    if (call_.mask) tile.mask = call_.mask + (group * call_.outer + row) * call_.inner + start;
+    for (int v = 0; v < kVectorCount; ++v) {
+      if (vectors[v]) tile.vectors[v] = vectors[v] + group * t.width + feature;
+    }
+    for (int s = 0; reduces() && s < sum_count(); ++s) {
+      tile.sums[s] = Sums(group, part, s) + feature;
+    }
+    const auto process = [&](int64_t first_row, int64_t rows, int64_t width) {
+      const int64_t at = (group * call_.outer * call_.features + feature) * call_.inner +
+                         first_row * tile.row_stride + start;
+      tile.x = Offset(call_.x, at, call_.x_type);
+      tile.dy = Offset(call_.dy, at, call_.y_type);
+      if (!reduces()) {
+        const Type type = call_.op == Op::kNormalize ? call_.y_type : call_.x_type;
+        tile.out = const_cast<void*>(Offset(call_.results[0], at, type));
+      }
+      tile.rows = rows;
+      tile.features = std::min(t.tile_width, width - feature);
+      if (tile.features > 0) isa_.process(call_.op, call_.x_type, call_.y_type, tile);
+    };
+    process(row, std::min(t.tile_rows, t.rows - row), t.width);
+    // What is left after folding is a last, shorter row.
+    if (row + t.tile_rows >= t.rows) process(t.rows, 1, call_.outer % t.fold * call_.features);
+  }
+
+  // Adds up a group's partial sums; the result has one entry a feature.
+  const double* Total(int64_t group, int index) {
+    double* total = Sums(group, 0, index);
+    for (int64_t part = 1; part < tiling_.parts(); ++part) {
+      const double* more = Sums(group, part, index);
+      for (int64_t i = 0; i < tiling_.width; ++i) total[i] += more[i];
+    }
+    for (int64_t at = call_.features; at < tiling_.width; at += call_.features) {
+      for (int64_t i = 0; i < call_.features; ++i) total[i] += total[at + i];
+    }
+    return total;
+  }
+
+  void Moments() {
+    const int64_t values = call_.outer * call_.inner, features = call_.features;
+    std::vector<int64_t> counts(call_.groups, values);
+    // The first shift is a valid value, which makes a constant feature exact.
+    for (int64_t group = 0; group < call_.groups; ++group) {
+      int64_t first = 0;
+      if (call_.mask) {
+        const uint8_t* mask = call_.mask + group * values;
+        counts[group] -= std::count(mask, mask + values, 0);
+        first = std::find_if(mask, mask + values, [](uint8_t valid) { return valid; }) - mask;
+      }
+      if (first == values) {
+        std::fill_n(Result(0, group), features, 0);
+        continue;
+      }
+      const int64_t row = group * call_.outer + first / call_.inner;
+      const int64_t at = row * features * call_.inner + first % call_.inner;
+      isa_.gather(call_.x_type, Offset(call_.x, at, call_.x_type), call_.inner, features,
+                  Result(0, group));
+    }
+    call_.vectors[kShift] = call_.results[0];
+    // Double sums have digits to spare for a far shift with float data, but not with double data.
+    if (MomentsAroundShift(counts) && sizeof(T) == sizeof(double)) MomentsAroundShift(counts);
+  }
+
+  // Writes the rounded mean, its remainder and the variance. Returns whether a shift was far off.
+  bool MomentsAroundShift(const std::vector<int64_t>& counts) {
+    ProcessTiles();
+    std::atomic<bool> any_far{false};
+    InTasks(call_.groups, sums_.size(), [&](int64_t group) {
+      const double *sum = Total(group, 0), *squares = Total(group, 1);
+      const double share = 1.0 / std::max<int64_t>(counts[group], 1);
+      T *shift = Result(0, group), *remainder = Result(1, group), *var = Result(2, group);
+      bool far = false;
+      for (int64_t i = 0, features = call_.features; i < features; ++i) {
+        const double old = shift[i], gap = sum[i] * share;
+        const double variance = squares[i] * share - gap * gap;
+        shift[i] = old + gap;
+        remainder[i] = (old - shift[i]) + gap;
+        var[i] = std::abs(variance);
+        if constexpr (sizeof(T) == sizeof(double)) far |= gap * gap > 64 * variance;
+      }
+      if (far) any_far = true;
+    });
+    return any_far;
+  }
+
+  void FinishGradientSums() {
+    InTasks(call_.groups, sums_.size(), [&](int64_t group) {
+      const int64_t features = call_.features;
+      const T* inv_std = static_cast<const T*>(call_.vectors[kInvStd]) + group * features;
+      const double *all = Total(group, 0), *weighted = Total(group, 1);
+      std::copy_n(all, features, Result(0, group));
+      std::transform(weighted, weighted + features, inv_std, Result(1, group), std::multiplies<>());
+      std::copy_n(call_.mask ? Total(group, 2) : all, features, Result(2, group));
+    });
+  }
+
+  Call call_;
+  const ForEach& for_each_;
+  const Tiling tiling_;
+  const InstructionSet& isa_;
+  std::vector<double> sums_;
+};
+
+}  // namespace
+
+void Execute(const Call& given, const ForEach& for_each) {
+  Call call = given;
+  if (call.features == 1) {  // a lone feature is one long plane
+    call.inner *= call.outer;
+    call.outer = 1;
+  }
+  if (call.x_type == Type::kF64) {
+    Sweep<double>(call, for_each).Execute();
+  } else {
+    Sweep<float>(call, for_each).Execute();
+  }
+}
+
+const char* SelectInstructionSet(const char* name) {
+  std::vector<const InstructionSet*> usable;
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512vl")) {
+    usable.push_back(&avx512);
+  }
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) usable.push_back(&avx2);
+#endif
+  usable.push_back(&portable);
+  for (const InstructionSet* isa : usable) {
+    if (*name == '\0' || std::strcmp(name, isa->name) == 0) {
+      selected = isa;
+      return isa->name;
+    }
+  }
+  return nullptr;
+}
+
+}  // namespace jaxbn

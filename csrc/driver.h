@@ -1,0 +1,33 @@
+// Runs one pass over a whole array.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+#include "tiles.h"
+
+namespace jaxbn {
+
+// x is (groups, outer, features, inner); each group and feature has statistics of its own.
+struct Call {
+  Op op;
+  Type x_type, y_type;
+  int64_t groups, outer, features, inner;
+  bool relu, batch_stats;
+  const void* x;
+  const void* dy;
+  const uint8_t* mask;                // null, or (groups, outer, inner)
+  const void* vectors[kVectorCount];  // each (groups, features)
+  void* results[kSumCount];           // one array like x, or three vectors
+};
+
+// Calls work(0) to work(count - 1), on any threads, and returns when all are done.
+using ForEach = std::function<void(int64_t count, const std::function<void(int64_t)>& work)>;
+
+void Execute(const Call& call, const ForEach& for_each);
+
+// Uses the named instruction set from now on, or the best for "". Returns the name of the choice,
+// or null if this processor has no such set.
+const char* SelectInstructionSet(const char* name);
+
+}  // namespace jaxbn

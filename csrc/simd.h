@@ -1,0 +1,199 @@
+// Vectors of the instruction set being compiled, and loads and stores of each element type.
+// All of it has internal linkage, so the linker cannot mix code of different instruction sets.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+#define JAXBN_INLINE inline __attribute__((always_inline))
+
+namespace jaxbn {
+namespace {
+
+#if defined(__AVX512F__)
+constexpr int kBytes = 64;
+#elif defined(__AVX2__)
+constexpr int kBytes = 32;
+#else
+constexpr int kBytes = 16;
+#endif
+
+template <class T, int kSize = kBytes>
+struct VectorOf {
+  typedef T type __attribute__((vector_size(kSize)));
+};
+template <class T>
+using Vec = typename VectorOf<T>::type;
+template <class T>
+using Flags = Vec<std::conditional_t<sizeof(T) == 4, int32_t, int64_t>>;
+template <class T>
+constexpr int kLanes = kBytes / sizeof(T);
+
+using Floats = Vec<float>;
+using Doubles = Vec<double>;
+using Words = Vec<uint32_t>;
+using Shorts = VectorOf<uint16_t, kBytes / 2>::type;
+
+enum class BF16 : uint16_t {};
+enum class F16 : uint16_t {};
+
+template <class T>
+JAXBN_INLINE Vec<T> Splat(T value) {
+  return value - Vec<T>{};
+}
+
+// A lane count that is known to fill the vector. A plain int is a tail.
+struct Full {};
+
+template <class V, class T>
+JAXBN_INLINE V Read(const T* from, Full) {
+  V v;
+  std::memcpy(&v, from, sizeof v);
+  return v;
+}
+
+template <class V, class T>
+JAXBN_INLINE void Write(T* to, V v, Full) {
+  std::memcpy(to, &v, sizeof v);
+}
+
+// Lanes past the tail read as zero.
+template <class V, class T>
+JAXBN_INLINE V Read(const T* from, int lanes) {
+#ifdef __AVX512F__
+  const __m512i bytes = _mm512_maskz_loadu_epi8((1ull << lanes * sizeof(T)) - 1, from);
+  return Read<V>(&bytes, Full{});
+#else
+  V v{};
+  for (int i = 0; i < lanes; ++i) std::memcpy(reinterpret_cast<T*>(&v) + i, from + i, sizeof(T));
+  return v;
+#endif
+}
+
+template <class V, class T>
+JAXBN_INLINE void Write(T* to, V v, int lanes) {
+#ifdef __AVX512F__
+  const uint64_t bytes = (1ull << lanes * sizeof(T)) - 1;
+  if constexpr (sizeof v == 64) {
+    _mm512_mask_storeu_epi8(to, bytes, (__m512i)v);
+  } else {
+    _mm256_mask_storeu_epi8(to, bytes, (__m256i)v);
+  }
+#else
+  for (int i = 0; i < lanes; ++i) std::memcpy(to + i, reinterpret_cast<T*>(&v) + i, sizeof(T));
+#endif
+}
+
+JAXBN_INLINE Words Extend(Shorts v) {
+#if defined(__AVX512F__)
+  return (Words)_mm512_maskz_cvtepu16_epi32(-1, (__m256i)v);
+#elif defined(__AVX2__)
+  return (Words)_mm256_cvtepu16_epi32((__m128i)v);
+#else
+  return __builtin_convertvector(v, Words);
+#endif
+}
+
+JAXBN_INLINE Shorts Truncate(Words v) {
+#ifdef __AVX512F__
+  return (Shorts)_mm512_maskz_cvtepi32_epi16(-1, (__m512i)v);
+#else
+  return __builtin_convertvector(v, Shorts);
+#endif
+}
+
+template <class T, class N>
+JAXBN_INLINE Vec<T> Load(const T* from, N lanes) {
+  return Read<Vec<T>>(from, lanes);
+}
+
+template <class T, class N>
+JAXBN_INLINE void Store(T* to, Vec<T> v, N lanes) {
+  Write(to, v, lanes);
+}
+
+template <class N>
+JAXBN_INLINE Floats Load(const BF16* from, N lanes) {
+  return (Floats)(Extend(Read<Shorts>(from, lanes)) << 16);
+}
+
+template <class N>
+JAXBN_INLINE void Store(BF16* to, Floats v, N lanes) {
+  const Words bits = (Words)v;
+  const Words nearest_even = bits + 0x7fff + (bits >> 16 & 1);
+  Write(to, Truncate((v == v ? nearest_even : bits) >> 16), lanes);
+}
+
+template <class N>
+JAXBN_INLINE Floats Load(const F16* from, N lanes) {
+  const Shorts raw = Read<Shorts>(from, lanes);
+#if defined(__AVX512F__)
+  return _mm512_maskz_cvtph_ps(-1, (__m256i)raw);
+#elif defined(__AVX2__)
+  return _mm256_cvtph_ps((__m128i)raw);
+#else
+  const Words bits = Extend(raw), size = bits & 0x7fff;
+  const Words normal = (size << 13) + (112u << 23);
+  const Floats subnormal = (Floats)(normal + (1u << 23)) - 0x1p-14f;
+  const Words finite = size < 0x0400 ? (Words)subnormal : normal;
+  return (Floats)((size >= 0x7c00 ? normal | 0x7f800000 : finite) | (bits & 0x8000) << 16);
+#endif
+}
+
+template <class N>
+JAXBN_INLINE void Store(F16* to, Floats v, N lanes) {
+#if defined(__AVX512F__)
+  Write(to, (Shorts)_mm512_maskz_cvtps_ph(-1, v, _MM_FROUND_TO_NEAREST_INT), lanes);
+#elif defined(__AVX2__)
+  Write(to, (Shorts)_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT), lanes);
+#else
+  const Words bits = (Words)v, size = bits & 0x7fffffff;
+  const Words normal = (size - (112u << 23) + 0xfff + (size >> 13 & 1)) >> 13;
+  // Adding 0.5 rounds to a multiple of 2^-24, the spacing of subnormal halves.
+  const Words subnormal = (Words)((Floats)size + 0.5f) - (126u << 23);
+  const Words finite = size < (113u << 23) ? subnormal : normal;
+  const Words special = v == v ? Words{} + 0x7c00 : Words{} + 0x7e00;
+  Write(to, Truncate((size >= (143u << 23) ? special : finite) | (bits >> 16 & 0x8000)), lanes);
+#endif
+}
+
+// One mask byte a lane.
+template <class T, class N>
+JAXBN_INLINE Flags<T> LoadFlags(const uint8_t* from, N lanes) {
+  const auto bytes = Read<typename VectorOf<uint8_t, kLanes<T>>::type>(from, lanes);
+#ifdef __AVX512F__
+  if constexpr (sizeof(T) == 4) return (Words)_mm512_maskz_cvtepu8_epi32(-1, (__m128i)bytes) != 0;
+#endif
+  return __builtin_convertvector(bytes, Flags<T>) != 0;
+}
+
+// A Vec<T> widens to this many vectors of doubles.
+template <class T>
+constexpr int kParts = sizeof(double) / sizeof(T);
+
+JAXBN_INLINE Doubles Widen(Doubles v, int) { return v; }
+
+JAXBN_INLINE Doubles Widen(Floats v, int part) {
+  using Half = VectorOf<float, kBytes / 2>::type;
+  const Half half = Read<Half>(reinterpret_cast<const char*>(&v) + part * sizeof(Half), Full{});
+#if defined(__AVX512F__)
+  return _mm512_maskz_cvtps_pd(-1, half);
+#elif defined(__AVX2__)
+  return _mm256_cvtps_pd(half);
+#else
+  return __builtin_convertvector(half, Doubles);
+#endif
+}
+
+JAXBN_INLINE void AddTo(double* sums, int part, Doubles v) {
+  double* at = sums + part * kLanes<double>;
+  Store(at, Load(at, Full{}) + v, Full{});
+}
+
+}  // namespace
+}  // namespace jaxbn

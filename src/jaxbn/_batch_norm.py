@@ -1,0 +1,201 @@
+"""The pure function, and the parameters and state that it takes."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxbn import _checks, _conventions, _merge, _passes, _step
+from jaxbn._types import (
+    Activation,
+    Arrays,
+    AxisName,
+    Implementation,
+    Renorm,
+    is_traced,
+    real_dtype,
+    values_per_feature,
+    working_dtype,
+)
+
+Momentum = ArrayLike | Literal["cumulative"] | None
+
+
+def init(
+    num_features: int | Sequence[int],
+    *,
+    use_scale: bool = True,
+    use_bias: bool = True,
+    dtype: DTypeLike = jnp.float32,
+    convention: str = "unbiased",
+) -> tuple[dict[str, Array], dict[str, Array]]:
+    """Makes the `params` and `state` of a fresh layer.
+
+    Args:
+      num_features: the size of the feature axis, or the shape of several.
+      use_scale: whether `params` has `"scale"`, all ones.
+      use_bias: whether `params` has `"bias"`, all zeros.
+      dtype: the type of `params`. The state is never below single precision, and its mean is
+        complex if this is.
+      convention: decides whether `state` has `"count"` beside `"mean"` and `"var"`.
+    """
+    shape = _checks.feature_shape(num_features)
+    if not jnp.issubdtype(dtype, jnp.inexact):
+        raise TypeError(f"dtype must be floating or complex, such as jnp.float32; got {dtype}.")
+    params = {}
+    if use_scale:
+        params["scale"] = jnp.ones(shape, dtype)
+    if use_bias:
+        params["bias"] = jnp.zeros(shape, dtype)
+    real = real_dtype(dtype)
+    state = {"mean": jnp.zeros(shape, working_dtype(dtype)), "var": jnp.ones(shape, real)}
+    if _conventions.lookup(convention).has_count:
+        state["count"] = jnp.zeros(shape, real)
+    return params, state
+
+
+def batch_norm(
+    params: Arrays,
+    state: Arrays,
+    x: ArrayLike,
+    train: ArrayLike,
+    *,
+    axis: int | Sequence[int] = -1,
+    momentum: Momentum = None,
+    epsilon: ArrayLike | None = None,
+    convention: str = "unbiased",
+    mask: ArrayLike | None = None,
+    axis_name: AxisName | None = None,
+    axis_index_groups: Sequence[Sequence[int]] | None = None,
+    activation: Activation | None = None,
+    ghost_size: int | None = None,
+    renorm: Renorm | None = None,
+    implementation: Implementation = "auto",
+) -> tuple[Array, Arrays]:
+    """Batch normalization (Ioffe and Szegedy, 2015): `scale * (x - mean) / √(var + ε) + bias`.
+
+    >>> import jax.numpy as jnp, jaxbn
+    >>> params, state = jaxbn.init(1)
+    >>> y, state = jaxbn.batch_norm(params, state, jnp.array([[1.0], [3.0]]), True)
+    >>> y.round(3).tolist(), state["mean"].tolist(), state["var"].tolist()
+    ([[-1.0], [1.0]], [2.0], [2.0])
+
+    Args:
+      params: `"scale"` and `"bias"`, of the feature shape; either may be absent.
+      state: `"mean"`, `"var"` and perhaps `"count"`, of the feature shape.
+      x: an array of any rank.
+      train: whether to use the batch's statistics and update the state, or to use the stored
+        ones. May be traced.
+      axis: the feature axis or axes. Statistics are taken over all others.
+      momentum: in [0, 1] and with the convention's meaning, or `"cumulative"` for the plain
+        average of all batches. May be traced. None is the convention's value.
+      epsilon: added to the variance. None is the convention's value.
+      convention: whose defaults and running average to follow: `"unbiased"`, `"flax"`,
+        `"keras"`, `"keras2"` or `"torch"`.
+      mask: True at the values that count. It has the rank of x and broadcasts to it.
+      axis_name: the name or names of the `pmap`, `vmap` or `shard_map` axes that split the batch.
+      axis_index_groups: lists of indices on those axes; each list holds a batch of its own.
+      activation: an elementwise function applied to y, and recomputed in the backward pass.
+        `jax.nn.relu` is fused into the kernels.
+      ghost_size: in training, normalize each run of this many examples on axis 0 by itself.
+      renorm: the limits of Batch Renormalization.
+      implementation: `"xla"`, `"native"` (the CPU kernel), or `"auto"` for the faster.
+
+    Returns:
+      y, with the shape of x and its dtype (float32 for integers), and the new state, with the
+      tree, shapes and dtypes of the old one and no gradient.
+    """
+    options, inputs, train = prepare(
+        params, state, x, train, axis=axis, momentum=momentum, epsilon=epsilon,
+        convention=convention, mask=mask, axis_name=axis_name, axis_index_groups=axis_index_groups,
+        activation=activation, ghost_size=ghost_size, renorm=renorm, implementation=implementation,
+    )  # fmt: skip
+    y, new_state = run(options, inputs, train)
+    container: Any = type(state)
+    return y, container({key: new_state[key] for key in state})
+
+
+def prepare(
+    params: Arrays,
+    state: Arrays,
+    x: ArrayLike,
+    train: ArrayLike,
+    *,
+    axis: Any,
+    momentum: Momentum,
+    epsilon: Any,
+    convention: str,
+    mask: Any,
+    axis_name: Any,
+    axis_index_groups: Any,
+    activation: Activation | None,
+    ghost_size: int | None,
+    renorm: Renorm | None,
+    implementation: str,
+    y_dtype: DTypeLike | None = None,
+    updating: bool = True,
+) -> tuple[_step.Options, _step.Inputs, bool | Array]:
+    """Checks the arguments of `batch_norm`, and parts the static from the traced ones."""
+    rules = _conventions.lookup(convention)
+    params, state = _checks.variables(params, state)
+    x, train = _checks.array("x", x), _checks.flag("train", train)
+    if not jnp.issubdtype(x.dtype, jnp.inexact):
+        x = x.astype(jnp.float32)
+    features = _checks.feature_axes(axis, x)
+    axes = tuple(index for index in range(x.ndim) if index not in features)
+    _checks.match_features("params", params, x, features)
+    _checks.match_features("state", state, x, features)
+    _checks.choices(x, activation, ghost_size, renorm, implementation)
+    rate = new_value_weight(momentum, rules)
+    epsilon = _checks.scalar("epsilon", rules.epsilon if epsilon is None else epsilon, 0)
+
+    devices, ghost = _merge.Devices(), None
+    if train is not False:
+        devices = _checks.devices(axis_name, axis_index_groups)
+        ghost = ghost_size and _checks.ghost_size(ghost_size, x, features, train)
+        if updating:
+            _checks.updatable(state, x, cumulative=rate is None)
+    # A traced train may well be False, and then one example is fine.
+    if train is True and updating and rules.unbiased:
+        count = ghost * values_per_feature(x, axes[1:]) if ghost else values_per_feature(x, axes)
+        _checks.several_values(count if ghost else count * devices.size, x, convention, ghost)
+
+    dtype = np.dtype(x.dtype if y_dtype is None else y_dtype)
+    options = _step.Options(axes, dtype, rules, devices, activation, ghost, implementation)
+    state = {key: jax.lax.stop_gradient(v) if is_traced(v) else v for key, v in state.items()}
+    mask = _checks.mask(mask, x, features)
+    return options, _step.Inputs(params, state, x, mask, rate, epsilon, _checks.renorm(renorm)), train
+
+
+def new_value_weight(momentum: Momentum, rules: _conventions.Convention) -> Any:
+    """The weight of a new batch in the average, or None for the cumulative one."""
+    hint = " For the plain average of all batches, pass 'cumulative'."
+    if isinstance(momentum, str):
+        if momentum != "cumulative":
+            raise ValueError(f"momentum must be a number in [0, 1], got {momentum!r}.{hint}")
+        return None
+    value = _checks.scalar("momentum", rules.momentum if momentum is None else momentum, 0, 1, hint)
+    return value if rules.momentum_weighs_new else 1 - value
+
+
+# One trace serves every layer of the same shape, and an eager call is one dispatch.
+_JITTED: dict[Callable[..., Any], Callable[..., Any]] = {
+    step: jax.jit(step, static_argnums=0, inline=True)
+    for step in (_step.infer, _step.train, _step.train_if)
+}
+
+
+def run(options: _step.Options, inputs: _step.Inputs, train: bool | Array) -> tuple[Array, Arrays]:
+    def call(step: Callable[..., Any], *more: Any) -> Any:
+        # Another activation may close over tracers or be a new lambda each time: no cache key.
+        cached = _passes.is_fused(options.activation)
+        with jax.named_scope("batch_norm"):
+            return (_JITTED[step] if cached else step)(options, inputs, *more)
+
+    if train is False:
+        return call(_step.infer), inputs.state
+    return call(_step.train) if train is True else call(_step.train_if, train)

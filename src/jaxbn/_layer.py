@@ -1,0 +1,68 @@
+"""What the linen layer, the NNX layer and the model tools share: Flax's fields and dtype rules."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxbn import _batch_norm, _checks, _conventions, _step
+from jaxbn._types import Arrays, is_complex, working_dtype
+
+# The fields that only jaxbn's layers have, with the values that describe Flax's own layer.
+_FLAX_DEFAULTS = {
+    "convention": "flax",
+    "activation": None,
+    "ghost_size": None,
+    "renorm": None,
+    "implementation": "auto",
+}
+_SHARED_FIELDS = ("axis", "momentum", "epsilon", "axis_name", "axis_index_groups")
+
+
+def settings(layer: Any, own: bool = True) -> dict[str, Any]:
+    """The keywords of `batch_norm` that a layer stands for. `own` is False for Flax's layer."""
+    extra = {name: getattr(layer, name) for name in _FLAX_DEFAULTS} if own else _FLAX_DEFAULTS
+    return {name: getattr(layer, name) for name in _SHARED_FIELDS} | extra
+
+
+def keeps_count(layer: Any) -> bool:
+    return _conventions.lookup(layer.convention).has_count or isinstance(layer.momentum, str)
+
+
+def output_dtype(dtype: Any, x: Array, params: Arrays) -> Any:
+    """As in Flax: the layer's `dtype`, or else that which x and the parameters promote to."""
+    if dtype is None:
+        with jax.numpy_dtype_promotion("standard"):
+            dtype = jnp.result_type(x, *params.values())
+        return dtype if jnp.issubdtype(dtype, jnp.inexact) else jnp.dtype(jnp.float32)
+    if not jnp.issubdtype(dtype, jnp.complexfloating if is_complex(x.dtype) else jnp.inexact):
+        raise TypeError(f"dtype={dtype} cannot hold normalized {x.dtype} data; leave it at None.")
+    return jax.dtypes.canonicalize_dtype(dtype)
+
+
+def prepare(
+    dtype: Any, params: Arrays, state: Arrays, x: Any, train: Any, **keywords: Any
+) -> tuple[_step.Options, _step.Inputs, bool | Array]:
+    """`_batch_norm.prepare` for a layer with this `dtype`. The caller casts y to `output_dtype`."""
+    x = _checks.array("x", x)
+    wanted = output_dtype(dtype, x, params)
+    with jax.numpy_dtype_promotion("standard"):
+        common = jnp.result_type(x, wanted)
+    # The kernels widen half precision as they go, which spares a copy of x.
+    if not jnp.issubdtype(x.dtype, jnp.inexact) or working_dtype(common) != working_dtype(x.dtype):
+        x = x.astype(working_dtype(common))
+    y_dtype = x.dtype if wanted == x.dtype else working_dtype(x.dtype)
+    return _batch_norm.prepare(params, state, x, train, y_dtype=y_dtype, **keywords)
+
+
+def apply(
+    dtype: Any, params: Arrays, state: Arrays, x: Any, train: Any, **keywords: Any
+) -> tuple[Array, Arrays]:
+    y, state = _batch_norm.run(*prepare(dtype, params, state, x, train, **keywords))
+    return y.astype(output_dtype(dtype, jnp.asarray(x), params)), state
+
+
+def is_training(use_running_average: Any) -> bool | Array:
+    stored = _checks.flag("use_running_average", use_running_average)
+    return not stored if isinstance(stored, bool) else ~stored

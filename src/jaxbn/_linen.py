@@ -1,0 +1,123 @@
+"""The Flax linen layer."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from flax.typing import Dtype, Initializer
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxbn import _checks, _layer
+from jaxbn._batch_norm import Momentum
+from jaxbn._types import Activation, AxisName, Implementation, Renorm, real_dtype, working_dtype
+
+
+class BatchNorm(nn.Module):
+    """Batch normalization, with the fields of `flax.linen.BatchNorm` and a few more.
+
+    >>> import jax, jax.numpy as jnp, jaxbn
+    >>> layer, x = jaxbn.BatchNorm(use_running_average=False), jnp.array([[1.0], [3.0]])
+    >>> variables = layer.init(jax.random.key(0), x)
+    >>> y, updates = layer.apply(variables, x, mutable=["batch_stats"])
+    >>> updates["batch_stats"]["mean"].tolist()
+    [2.0]
+
+    Fields that are not described here are the arguments of `jaxbn.batch_norm`.
+
+    Attributes:
+      use_running_average: whether to use the stored statistics. Give it here or in the call.
+      dtype: the type of the output. By default x and the parameters are promoted to one type.
+      param_dtype: the type of scale and bias.
+      bias_init, scale_init, mean_init, var_init: initializers, `(key, shape, dtype) -> array`.
+      use_fast_variance, force_float32_reductions: accepted, and without effect.
+    """
+
+    use_running_average: ArrayLike | None = None
+    axis: int | Sequence[int] = -1
+    momentum: Momentum = None
+    epsilon: ArrayLike | None = None
+    dtype: Dtype | None = None
+    param_dtype: Dtype = jnp.float32
+    use_bias: bool = True
+    use_scale: bool = True
+    bias_init: Initializer = nn.initializers.zeros
+    scale_init: Initializer = nn.initializers.ones
+    axis_name: AxisName | None = None
+    axis_index_groups: Any = None
+    use_fast_variance: bool = True
+    force_float32_reductions: bool = True
+    convention: str = "unbiased"
+    mean_init: Initializer = nn.initializers.zeros
+    var_init: Initializer = nn.initializers.ones
+    activation: Activation | None = None
+    ghost_size: int | None = None
+    renorm: Renorm | None = None
+    implementation: Implementation = "auto"
+
+    @nn.compact
+    def __call__(
+        self,
+        x: ArrayLike,
+        use_running_average: ArrayLike | None = None,
+        *,
+        mask: ArrayLike | None = None,
+    ) -> Array:
+        """Normalizes x. `mask` is True at the values that count, and has the rank of x."""
+        train = _layer.is_training(
+            nn.merge_param("use_running_average", self.use_running_average, use_running_average)
+        )
+        x = _checks.array("x", x)
+        shape = tuple(x.shape[axis] for axis in _checks.feature_axes(self.axis, x))
+        params = {}
+        if self.use_scale:
+            params["scale"] = self.param("scale", self.scale_init, shape, self.param_dtype)
+        if self.use_bias:
+            params["bias"] = self.param("bias", self.bias_init, shape, self.param_dtype)
+        with jax.numpy_dtype_promotion("standard"):
+            dtype = jnp.result_type(x, _layer.output_dtype(self.dtype, x, params))
+        variables = self._statistics(shape, dtype, train)
+        state = {name: variable.value for name, variable in variables.items()}
+
+        keywords = _layer.settings(self) | {"mask": mask}
+        if self.is_initializing():
+            # The example may be one value, of any batch size, and outside the mapped axis.
+            keywords |= {"axis_name": None, "axis_index_groups": None, "updating": False}
+            if _checks.is_integer(self.ghost_size) and x.shape[0] % max(self.ghost_size or 1, 1):
+                keywords["ghost_size"] = None
+        y, state = _layer.apply(self.dtype, params, state, x, train, **keywords)
+        if train is not False and not self.is_initializing():
+            for name, variable in variables.items():
+                variable.value = state[name]
+        return y
+
+    def _statistics(self, shape: tuple[int, ...], dtype: Dtype, train: Any) -> dict[str, Any]:
+        stored = self.has_variable("batch_stats", "mean")
+        mutable = self.is_mutable_collection("batch_stats")
+        if not stored and not (mutable and self.is_initializing()):
+            raise ValueError(
+                f"The BatchNorm at {'/'.join(self.path) or '/'} finds no 'batch_stats'; pass "
+                "{'params': params, 'batch_stats': batch_stats} to apply, as init returned them, "
+                "and in training also mutable=['batch_stats']."
+            )
+        if train is not False and not mutable and not self.is_initializing():
+            raise ValueError(
+                f"The BatchNorm at {'/'.join(self.path) or '/'} cannot update 'batch_stats'; pass "
+                "mutable=['batch_stats'] to apply, or use_running_average=True for inference."
+            )
+
+        def create(initializer: Initializer, dtype: Dtype) -> Any:
+            # Drawing a key after the parameters' leaves theirs as they are in Flax.
+            key = self.make_rng("params") if self.has_rng("params") else jax.random.key(0)
+            return initializer(key, shape, dtype)
+
+        makers = {
+            "mean": (self.mean_init, working_dtype(dtype)),
+            "var": (self.var_init, real_dtype(dtype)),
+        }
+        # Loaded statistics keep their tree: those from Flax have no count.
+        if self.has_variable("batch_stats", "count") if stored else _layer.keeps_count(self):
+            makers["count"] = (nn.initializers.zeros, real_dtype(dtype))
+        return {name: self.variable("batch_stats", name, create, *makers[name]) for name in makers}

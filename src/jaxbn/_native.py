@@ -1,0 +1,125 @@
+"""Loads the C++ passes for CPU, and calls them."""
+
+import ctypes
+import functools
+import importlib.resources
+import itertools
+import math
+import os
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxbn._types import Spec, values_per_feature, vector_shape, working_dtype
+
+_PASSES = ("moments", "normalize", "gradient_sums", "input_gradient")
+_DTYPES = ("float32", "bfloat16", "float16", "float64")
+
+
+class Layout(NamedTuple):
+    """Which axes of x make up each of the kernel's four. A mask is the same for all features."""
+
+    groups: tuple[int, ...]
+    outer: tuple[int, ...]
+    features: tuple[int, ...]
+    inner: tuple[int, ...]
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        return tuple(itertools.chain(*self))
+
+    @property
+    def in_order(self) -> bool:
+        return list(self.order) == sorted(self.order)
+
+    def sizes(self, x: Array) -> tuple[int, ...]:
+        return tuple(math.prod(x.shape[axis] for axis in axes) for axes in self)
+
+
+@functools.cache
+def library() -> ctypes.CDLL | str:
+    """The registered kernels, or the reason why there are none."""
+    path = importlib.resources.files("jaxbn") / "lib" / "kernels.so"
+    if not path.is_file():
+        return "the kernel was not built; install jaxbn with pip where a C++17 compiler works"
+    try:
+        kernels = ctypes.CDLL(str(path))
+        # A registration that is refused before the backend starts would break the backend.
+        jax.local_devices(backend="cpu")
+        for name in _PASSES:
+            handler = jax.ffi.pycapsule(getattr(kernels, f"jaxbn_{name}"))
+            jax.ffi.register_ffi_target(f"jaxbn_{name}", handler, platform="cpu")
+    except (OSError, RuntimeError) as error:
+        return f"the kernel did not load ({error}); reinstall jaxbn"
+    kernels.jaxbn_select_instruction_set.restype = ctypes.c_char_p
+    wanted = os.environ.get("JAXBN_ISA", "")
+    if not kernels.jaxbn_select_instruction_set(wanted.encode()):
+        raise ValueError(
+            f"JAXBN_ISA={wanted!r} is not an instruction set of this processor; "
+            "use avx512, avx2 or portable, or unset it."
+        )
+    return kernels
+
+
+def obstacle(x: Array) -> str | None:
+    """Why the kernel cannot take this array, if it cannot."""
+    if x.dtype.name not in _DTYPES:
+        return f"the kernel takes {', '.join(_DTYPES)}, and x is {x.dtype}"
+    kernels = library()
+    return kernels if isinstance(kernels, str) else None
+
+
+def is_faster(spec: Spec, x: Array, mask: Array | None) -> bool:
+    """Whether the kernel beats XLA, as `benchmarks.cliffs` finds."""
+    if not spec.batch_stats and x.dtype.itemsize > 2:
+        return False  # a lone map, which XLA fuses with its neighbours
+    return _layout(spec, x, mask).in_order and values_per_feature(x, spec.axes) > 1
+
+
+def run(name: str, spec: Spec, x: Array, mask: Array | None, *operands: Any) -> list[Array]:
+    """Calls the pass of this name, with the arguments of its twin in `_xla`."""
+    layout = _layout(spec, x, mask)
+    order = tuple(range(x.ndim))
+    if not layout.in_order:
+        order = (*layout.order, *(axis for axis in order if axis not in layout.order))
+    if mask is None:
+        mask = jnp.zeros_like(x, bool, shape=(0,))
+    else:
+        mask = jnp.broadcast_to(mask, vector_shape(x, layout.features)).transpose(order)
+    if name == "normalize":
+        operands = operands[:1]  # the rest are there for their tangents
+    if name in ("moments", "gradient_sums"):
+        results = [(vector_shape(x, spec.axes), working_dtype(x.dtype))] * 3
+    else:
+        results = [(x.shape, spec.y_dtype if name == "normalize" else x.dtype)]
+    call = jax.ffi.ffi_call(
+        f"jaxbn_{name}",
+        [jax.ShapeDtypeStruct([shape[axis] for axis in order], dtype) for shape, dtype in results],
+    )
+    outputs = call(
+        x.transpose(order),
+        mask,
+        *(operand.transpose(order) for operand in jax.tree.leaves(operands)),
+        layout=np.array(layout.sizes(x), np.int64),
+        relu=spec.relu,
+        batch_stats=spec.batch_stats,
+    )
+    return [output.transpose(np.argsort(order).tolist()) for output in outputs]
+
+
+def _layout(spec: Spec, x: Array, mask: Array | None) -> Layout:
+    axes = [axis for axis in range(x.ndim) if x.shape[axis] != 1]
+    reduced = [axis for axis in axes if axis in spec.axes]
+    kept = [axis for axis in axes if axis not in spec.axes]
+    shared = [axis for axis in kept if mask is None or mask.shape[axis] == 1]
+    # The features are the last unbroken run of axes that share a mask.
+    features = shared[-1:]
+    while features and (before := [a for a in axes if a < features[0]]) and before[-1] in shared:
+        features.insert(0, before[-1])
+    groups = [axis for axis in kept if axis not in features]
+    inner = [axis for axis in reduced if features and axis > features[-1]]
+    outer = [axis for axis in reduced if axis not in inner]
+    return Layout(tuple(groups), tuple(outer), tuple(features), tuple(inner))

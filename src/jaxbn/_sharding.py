@@ -1,0 +1,49 @@
+"""Gives arrays the types that `shard_map` and explicit sharding expect."""
+
+from typing import Any
+
+import jax
+from jax import Array
+from jax.sharding import PartitionSpec
+
+
+def align(x: Array, *others: Any) -> Any:
+    """Shards arrays of the rank of x as x is, and makes all vary over the same manual axes.
+
+    The casts transpose to sums over devices, which give replicated parameters their gradient.
+    """
+    sharding = jax.typeof(x).sharding
+
+    def shard(array: Array) -> Array:
+        axes = zip(sharding.spec, array.shape, x.shape, strict=True)
+        spec = PartitionSpec(*(name if size == full else None for name, size, full in axes))
+        return _reshard(array, sharding.update(spec=spec))
+
+    arrays = (x, *jax.tree.map(shard, others))
+    return vary(arrays, varying_axes(arrays))
+
+
+def shard_like(array: Array, model: Array) -> Array:
+    return _reshard(array, jax.typeof(model).sharding)
+
+
+def varying_axes(tree: Any) -> frozenset[Any]:
+    return frozenset().union(
+        *(jax.typeof(leaf).manual_axis_type.varying for leaf in jax.tree.leaves(tree))
+    )
+
+
+def vary(tree: Any, axes: frozenset[Any]) -> Any:
+    def cast(leaf: Array) -> Array:
+        return jax.lax.pcast(leaf, tuple(sorted(axes - varying_axes(leaf), key=str)), to="varying")
+
+    return jax.tree.map(cast, tree)
+
+
+def _reshard(array: Array, sharding: Any) -> Array:
+    current = jax.typeof(array).sharding
+    if current.spec == sharding.spec:
+        return array
+    return jax.sharding.reshard(
+        array, current.update(spec=sharding.spec) if sharding.mesh.empty else sharding
+    )

@@ -1,0 +1,157 @@
+"""One call of the layer on checked arguments: training, inference, or a traced choice of them."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxbn import _merge, _passes, _running, _sharding
+from jaxbn._conventions import Convention
+from jaxbn._types import (
+    Activation,
+    Arrays,
+    Frame,
+    Moments,
+    Renorm,
+    Spec,
+    real_dtype,
+    working_dtype,
+)
+
+
+class Options(NamedTuple):
+    """The static arguments."""
+
+    axes: tuple[int, ...]  # the axes that are reduced
+    y_dtype: np.dtype
+    convention: Convention
+    devices: _merge.Devices
+    activation: Activation | None
+    ghost_size: int | None
+    implementation: str
+
+
+class Inputs(NamedTuple):
+    """The arguments that may be traced."""
+
+    params: Arrays
+    state: Arrays
+    x: Array
+    mask: Array | None
+    rate: Any  # the weight of the new value, or None for the plain average
+    epsilon: Any
+    renorm: Renorm | None
+
+
+def infer(options: Options, inputs: Inputs) -> Array:
+    x, state = inputs.x, inputs.state
+    if x.size == 0:
+        return x.astype(options.y_dtype)
+    mean, var = (jnp.expand_dims(state[name], options.axes) for name in ("mean", "var"))
+    shift = mean.astype(working_dtype(x.dtype))
+    # A state that is wider than x has digits that the shift lacks.
+    wider = mean.dtype.itemsize > shift.dtype.itemsize
+    remainder = mean - shift.astype(mean.dtype) if wider else jnp.zeros_like(shift)
+    inv_std = jax.lax.rsqrt(_add_epsilon(var, inputs))
+    frame = Frame(shift, remainder, inv_std, *_scale_and_bias(inputs.params, x, options.axes))
+    spec = Spec(options.axes, options.y_dtype, options.implementation, batch_stats=False)
+    return _passes.normalize(spec, x, inputs.mask, frame, options.activation)
+
+
+def train(options: Options, inputs: Inputs) -> tuple[Array, Arrays]:
+    y, batch = normalize_by_batch(options, inputs)
+    if batch is None:
+        return y, inputs.state
+    return y, _running.update(inputs.state, batch, options.convention, inputs.rate, inputs.epsilon)
+
+
+def train_if(options: Options, inputs: Inputs, training: Array) -> tuple[Array, Arrays]:
+    # Under shard_map both branches must vary over the same axes.
+    y_axes = _sharding.varying_axes((inputs, training))
+    state_axes = _sharding.varying_axes((inputs.state, training))
+    synchronized = () if options.devices.groups else options.devices.names
+    state_axes |= _sharding.varying_axes(inputs._replace(params={})) - set(synchronized)
+    if options.devices.groups and y_axes:
+        y_axes, state_axes = (axes | set(options.devices.names) for axes in (y_axes, state_axes))
+
+    def typed(y: Array, state: Arrays) -> tuple[Array, Arrays]:
+        return _sharding.vary(y, y_axes), _sharding.vary(state, state_axes)
+
+    return jax.lax.cond(
+        training,
+        lambda: typed(*train(options, inputs)),
+        lambda: typed(infer(options, inputs), inputs.state),
+    )
+
+
+def normalize_by_batch(options: Options, inputs: Inputs) -> tuple[Array, Moments | None]:
+    """y, and the moments of the whole batch in the feature shape, unless it is empty."""
+    x, mask, axes, devices = inputs.x, inputs.mask, options.axes, options.devices
+    if x.size == 0:
+        return x.astype(options.y_dtype), None
+    if options.ghost_size:
+        x, mask = (_split(array, options.ghost_size) for array in (x, mask))
+        axes = tuple(axis + 1 for axis in axes)
+    spec = Spec(axes, options.y_dtype, options.implementation, batch_stats=True)
+    used = _passes.measure(spec, x, mask)
+    if options.ghost_size:
+        batch = devices.merge(_merge.merge(used))
+        devices = _merge.Devices()  # a ghost batch lies on one device
+    else:
+        used = batch = devices.merge(used)
+
+    var = jnp.where(used.size > 0, used.var, 1)  # without valid values any variance serves
+    var = jnp.where(jnp.isinf(var), -var, var)  # overflow gives NaN, not silent zeros
+    inv_std = jax.lax.rsqrt(_add_epsilon(var, inputs))
+    shared_axes = (0, *axes) if options.ghost_size else axes
+    frame = Frame(used.shift, used.remainder, inv_std, *_scale_and_bias(inputs.params, x, shared_axes))
+    if inputs.renorm:
+        frame = _renormalize(frame, inputs.renorm, inputs, shared_axes)
+
+    def average(*sums: Array) -> Sequence[Array]:
+        return [total / jnp.maximum(used.size, 1) for total in devices.sum(*sums)]
+
+    y = _passes.normalize(spec, x, mask, frame, options.activation, average)
+    batch = batch._replace(size=jnp.zeros_like(batch.var) + batch.size)
+    batch = Moments(*(value.squeeze(options.axes) for value in batch))
+    return y.reshape(inputs.x.shape), batch
+
+
+def _renormalize(frame: Frame, limits: Renorm, inputs: Inputs, axes: tuple[int, ...]) -> Frame:
+    """Renormalization changes only the scale and the bias."""
+    dtype = frame.shift.dtype
+    shift, remainder, inv_std = jax.lax.stop_gradient(frame[:3])
+    mean, var = (jnp.expand_dims(inputs.state[name], axes) for name in ("mean", "var"))
+    stored_inv_std = jax.lax.rsqrt(_add_epsilon(var, inputs))
+    r_max, d_max = (jnp.asarray(limit, dtype) for limit in limits)
+    r = jnp.clip(stored_inv_std / inv_std, 1 / r_max, r_max)
+    d = jnp.clip(((shift - mean.astype(dtype)) + remainder) * stored_inv_std, -d_max, d_max)
+    fresh = jnp.expand_dims(_running.is_fresh(inputs.state), axes)
+    r, d = jnp.where(fresh, 1, r), jnp.where(fresh, 0, d)
+    return frame._replace(scale=frame.scale * r, bias=frame.scale * d + frame.bias)
+
+
+def _split(array: Any, ghost_size: int) -> Any:
+    if array is None:
+        return None
+    if array.shape[0] == 1:
+        return array[None]
+    return array.reshape(array.shape[0] // ghost_size, ghost_size, *array.shape[1:])
+
+
+def _scale_and_bias(params: Arrays, x: Array, axes: tuple[int, ...]) -> list[Array]:
+    dtype = working_dtype(x.dtype)
+    return [
+        jnp.expand_dims(params[name], axes).astype(dtype)
+        if name in params
+        else jnp.full((1,) * x.ndim, absent, dtype)
+        for name, absent in (("scale", 1), ("bias", 0))
+    ]
+
+
+def _add_epsilon(var: Array, inputs: Inputs) -> Array:
+    dtype = real_dtype(inputs.x.dtype)
+    return var.astype(dtype) + jnp.asarray(inputs.epsilon, dtype)
