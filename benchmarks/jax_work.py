@@ -32,6 +32,7 @@ class Case(NamedTuple):
     ghost_size: int | None = None
     relu: bool = False
     axis_name: str | None = None
+    ordered: bool = False  # dy waits for y, as in a model, so no kernel serves both directions
 
 
 class Program(NamedTuple):
@@ -80,7 +81,9 @@ class Stack(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array, train: bool) -> Array:
-        linear: Any = functools.partial(nn.Conv, kernel_size=(3, 3)) if self.convolutional else nn.Dense
+        linear: Any = (
+            functools.partial(nn.Conv, kernel_size=(3, 3)) if self.convolutional else nn.Dense
+        )
         for width in self.widths:
             x = linear(width, use_bias=False, dtype=self.dtype)(x)
             x = norm_relu(self.contender, use_running_average=not train, dtype=self.dtype)(x)
@@ -112,6 +115,8 @@ def layer(contender: str, case: Case) -> Program:
             return module.apply({**variables, "params": params}, x, mask, mutable=["batch_stats"])
 
         y, backward, state = jax.vjp(forward, variables["params"], x, has_aux=True)
+        if case.ordered:
+            y, dy = jax.lax.optimization_barrier((y, dy))
         return y, state, backward(dy)
 
     return Program(step, (variables, x, mask, x))

@@ -18,20 +18,37 @@ def measure(race: timer.Race, case: Case) -> dict[str, float]:
         contenders[layout] = partial(torch_work.layer, layout, case.shape, case.dtype)
     times = race(contenders | {"copy": partial(jax_work.jitted, jax_work.copy, case)})
     torch = min(times[layout] for layout in torch_work.LAYOUTS)
-    return {"jaxbn": times["jaxbn"], "copy": COPIES * times["copy"], "Flax": times["Flax"], "PyTorch": torch}
+    return {
+        "jaxbn": times["jaxbn"],
+        "copy": COPIES * times["copy"],
+        "Flax": times["Flax"],
+        "PyTorch": torch,
+    }
 
 
 def main() -> None:
     with timer.racing() as race:
         for dtype in ("float32", "bfloat16"):
-            timer.header(dtype, "jaxbn, ms", "copy, ms", "Flax, ms", "PyTorch, ms", "against Flax", "against PyTorch")
+            timer.header(
+                dtype,
+                "jaxbn, ms",
+                "copy, ms",
+                "Flax, ms",
+                "PyTorch, ms",
+                "against Flax",
+                "against PyTorch",
+            )
             ratios = []
             for shape in (*shapes.CPU, shapes.SMALL):
                 times = measure(race, Case(shape, dtype))
                 ratios.append([times[peer] / times["jaxbn"] for peer in ("Flax", "PyTorch")])
-                timer.row(shape, *timer.milliseconds(times.values()), *(f"{r:.2f}×" for r in ratios[-1]))
+                timer.row(
+                    shape, *timer.milliseconds(times.values()), *(f"{r:.2f}×" for r in ratios[-1])
+                )
             means = map(statistics.geometric_mean, zip(*ratios[:-1], strict=True))
-            timer.row("geometric mean of the first five", *[""] * 4, *(f"**{m:.2f}×**" for m in means))
+            timer.row(
+                "geometric mean of the first five", *[""] * 4, *(f"**{m:.2f}×**" for m in means)
+            )
 
 
 if __name__ == "__main__":

@@ -24,9 +24,14 @@ def main() -> None:
     with timer.racing(rounds=9, seconds=0.3) as race:
         for name, case in STEPS:
             ours, unfused, flax = race(
-                {who: partial(jax_work.jitted, jax_work.model, who, name, case) for who in CONTENDERS}
+                {
+                    who: partial(jax_work.jitted, jax_work.model, who, name, case)
+                    for who in CONTENDERS
+                }
             ).values()
-            memory = (jax_work.temporary_bytes(jax_work.model(who, name, case)) for who in CONTENDERS)
+            memory = (
+                jax_work.temporary_bytes(jax_work.model(who, name, case)) for who in CONTENDERS
+            )
             timer.row(
                 f"{name}, {case.dtype}, {'gradient' if case.train else 'inference'}",
                 *timer.milliseconds((ours, flax)),

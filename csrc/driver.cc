@@ -13,9 +13,10 @@ namespace jaxbn {
 namespace {
 
 constexpr int64_t kTaskValues = 1 << 16;  // the least work that is worth a thread
-constexpr int64_t kTileWidth = 2048;      // keeps a tile's per-feature values in cache
 constexpr int64_t kMinRows = 128;         // keeps partial sums small beside x
 constexpr int64_t kMaxRowBlocks = 128;
+constexpr int64_t kCacheLine = 64;
+constexpr int64_t kStreamBytes = 6000000;  // a larger output would push x out of the cache
 
 std::atomic<const InstructionSet*> selected{&portable};
 
@@ -29,7 +30,7 @@ const void* Offset(const void* base, int64_t values, Type type) {
 
 struct Tiling {
   int64_t fold = 1;  // rows seen as one, so that few features still fill the vectors
-  int64_t rows, width, padded_width;
+  int64_t rows, width;
   int64_t tile_rows, tile_width, tile_length;
   int64_t row_blocks, width_blocks, length_blocks;
 
@@ -40,10 +41,9 @@ struct Tiling {
     }
     rows = call.outer / fold;
     width = call.features * fold;
-    padded_width = RoundUp(width, kMaxLanes);
     tile_length = std::min(call.inner, kTaskValues);
-    tile_width = call.inner == 1 ? RoundUp(CeilDiv(width, CeilDiv(width, kTileWidth)), kMaxLanes)
-                                 : std::min(width, CeilDiv(kTileWidth, tile_length));
+    tile_width = call.inner == 1 ? RoundUp(CeilDiv(width, CeilDiv(width, kMaxTileWidth)), kMaxLanes)
+                                 : std::min(width, CeilDiv(kMaxTileWidth, tile_length));
     tile_rows = std::max({CeilDiv(kTaskValues, tile_width * tile_length),
                           CeilDiv(kMinRows, tile_length), CeilDiv(rows, kMaxRowBlocks)});
     if (tile_rows > 4) tile_rows = RoundUp(tile_rows, 16);
@@ -70,6 +70,7 @@ class Sweep {
   }
 
  private:
+  int64_t size() const { return call_.groups * call_.outer * call_.features * call_.inner; }
   bool reduces() const { return call_.op == Op::kMoments || call_.op == Op::kGradientSums; }
   int sum_count() const { return call_.op == Op::kGradientSums && call_.mask ? 3 : 2; }
 
@@ -78,7 +79,7 @@ class Sweep {
   }
 
   double* Sums(int64_t group, int64_t part, int index) {
-    return &sums_[((group * tiling_.parts() + part) * sum_count() + index) * tiling_.padded_width];
+    return &sums_[((group * tiling_.parts() + part) * sum_count() + index) * tiling_.width];
   }
 
   // Spreads count items, which together touch the given number of values, over the threads.
@@ -104,10 +105,10 @@ class Sweep {
       }
       vectors[v] = to;
     }
-    if (reduces()) sums_.assign(call_.groups * t.parts() * sum_count() * t.padded_width, 0);
+    if (reduces()) sums_.assign(call_.groups * t.parts() * sum_count() * t.width, 0);
     const int64_t tiles = call_.groups * t.parts() * t.width_blocks;
     // A map follows a reduction, so it starts at the end, which is still in cache.
-    InTasks(tiles, call_.groups * call_.outer * call_.features * call_.inner,
+    InTasks(tiles, size(),
             [&](int64_t i) { ProcessTile(reduces() ? i : tiles - 1 - i, vectors); });
   }
 
@@ -140,6 +141,9 @@ class Sweep {
       if (!reduces()) {
         const Type type = call_.op == Op::kNormalize ? call_.y_type : call_.x_type;
         tile.out = const_cast<void*>(Offset(call_.results[0], at, type));
+        const int64_t line_bytes = (call_.inner == 1 ? t.width : call_.inner) * SizeOf(type);
+        tile.stream = size() * SizeOf(type) >= kStreamBytes && line_bytes % kCacheLine == 0 &&
+                      reinterpret_cast<uintptr_t>(tile.out) % kCacheLine == 0;
       }
       tile.rows = rows;
       tile.features = std::min(t.tile_width, width - feature);
@@ -248,6 +252,7 @@ const char* SelectInstructionSet(const char* name) {
 #ifdef __x86_64__
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512vl")) {
+    if (__builtin_cpu_supports("avx512bf16")) usable.push_back(&avx512bf16);
     usable.push_back(&avx512);
   }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) usable.push_back(&avx2);

@@ -112,9 +112,9 @@ JAXBN_INLINE Vec<T> Load(const T* from, N lanes) {
   return Read<Vec<T>>(from, lanes);
 }
 
-template <class T, class N>
-JAXBN_INLINE void Store(T* to, Vec<T> v, N lanes) {
-  Write(to, v, lanes);
+template <class T>
+JAXBN_INLINE Vec<T> Narrow(Vec<T> v, T) {
+  return v;
 }
 
 template <class N>
@@ -122,11 +122,14 @@ JAXBN_INLINE Floats Load(const BF16* from, N lanes) {
   return (Floats)(Extend(Read<Shorts>(from, lanes)) << 16);
 }
 
-template <class N>
-JAXBN_INLINE void Store(BF16* to, Floats v, N lanes) {
+JAXBN_INLINE Shorts Narrow(Floats v, BF16) {
+#ifdef __AVX512BF16__
+  return (Shorts)_mm512_cvtneps_pbh(v);
+#else
   const Words bits = (Words)v;
   const Words nearest_even = bits + 0x7fff + (bits >> 16 & 1);
-  Write(to, Truncate((v == v ? nearest_even : bits) >> 16), lanes);
+  return Truncate((v == v ? nearest_even : bits) >> 16);
+#endif
 }
 
 template <class N>
@@ -145,12 +148,11 @@ JAXBN_INLINE Floats Load(const F16* from, N lanes) {
 #endif
 }
 
-template <class N>
-JAXBN_INLINE void Store(F16* to, Floats v, N lanes) {
+JAXBN_INLINE Shorts Narrow(Floats v, F16) {
 #if defined(__AVX512F__)
-  Write(to, (Shorts)_mm512_maskz_cvtps_ph(-1, v, _MM_FROUND_TO_NEAREST_INT), lanes);
+  return (Shorts)_mm512_maskz_cvtps_ph(-1, v, _MM_FROUND_TO_NEAREST_INT);
 #elif defined(__AVX2__)
-  Write(to, (Shorts)_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT), lanes);
+  return (Shorts)_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT);
 #else
   const Words bits = (Words)v, size = bits & 0x7fffffff;
   const Words normal = (size - (112u << 23) + 0xfff + (size >> 13 & 1)) >> 13;
@@ -158,7 +160,29 @@ JAXBN_INLINE void Store(F16* to, Floats v, N lanes) {
   const Words subnormal = (Words)((Floats)size + 0.5f) - (126u << 23);
   const Words finite = size < (113u << 23) ? subnormal : normal;
   const Words special = v == v ? Words{} + 0x7c00 : Words{} + 0x7e00;
-  Write(to, Truncate((size >= (143u << 23) ? special : finite) | (bits >> 16 & 0x8000)), lanes);
+  return Truncate((size >= (143u << 23) ? special : finite) | (bits >> 16 & 0x8000));
+#endif
+}
+
+// A streaming store goes around the cache. It needs an aligned address, and EndStreaming after.
+template <class T, class V, class N>
+JAXBN_INLINE void Store(T* to, V v, N lanes, [[maybe_unused]] bool stream) {
+  const auto raw = Narrow(v, T{});
+#ifdef __AVX2__
+  if (std::is_same_v<N, Full> && stream) {
+    if constexpr (sizeof raw == 16) return _mm_stream_si128((__m128i*)to, (__m128i)raw);
+    if constexpr (sizeof raw == 32) return _mm256_stream_si256((__m256i*)to, (__m256i)raw);
+#ifdef __AVX512F__
+    if constexpr (sizeof raw == 64) return _mm512_stream_si512((__m512i*)to, (__m512i)raw);
+#endif
+  }
+#endif
+  Write(to, raw, lanes);
+}
+
+JAXBN_INLINE void EndStreaming() {
+#ifdef __AVX2__
+  _mm_sfence();
 #endif
 }
 
@@ -179,20 +203,18 @@ constexpr int kParts = sizeof(double) / sizeof(T);
 JAXBN_INLINE Doubles Widen(Doubles v, int) { return v; }
 
 JAXBN_INLINE Doubles Widen(Floats v, int part) {
-  using Half = VectorOf<float, kBytes / 2>::type;
-  const Half half = Read<Half>(reinterpret_cast<const char*>(&v) + part * sizeof(Half), Full{});
 #if defined(__AVX512F__)
-  return _mm512_maskz_cvtps_pd(-1, half);
+  return _mm512_maskz_cvtps_pd(-1, part ? _mm512_extractf32x8_ps(v, 1) : _mm512_extractf32x8_ps(v, 0));
 #elif defined(__AVX2__)
-  return _mm256_cvtps_pd(half);
+  return _mm256_cvtps_pd(part ? _mm256_extractf128_ps(v, 1) : _mm256_castps256_ps128(v));
 #else
-  return __builtin_convertvector(half, Doubles);
+  return Doubles{v[2 * part], v[2 * part + 1]};
 #endif
 }
 
 JAXBN_INLINE void AddTo(double* sums, int part, Doubles v) {
   double* at = sums + part * kLanes<double>;
-  Store(at, Load(at, Full{}) + v, Full{});
+  Write(at, Load(at, Full{}) + v, Full{});
 }
 
 }  // namespace

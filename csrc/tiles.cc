@@ -14,10 +14,13 @@ namespace {
 // Also bounds the cancellation in Moments: a value lies within sqrt(15) deviations of its run's
 // mean.
 constexpr int kMaxRun = 16;
+constexpr int kMapRun = 2;
+constexpr int64_t kPrefetchValues = 2048;
 
 struct Run {
   int64_t at, stride, mask_at, mask_stride;
   int count;
+  int64_t ahead, ahead_stride;  // values to prefetch meanwhile
 };
 
 JAXBN_INLINE int64_t Min(int64_t a, int64_t b) { return a < b ? a : b; }
@@ -32,6 +35,7 @@ struct Pass {
 
   template <class N>
   JAXBN_INLINE V LoadX(const Run& run, int i, N lanes) const {
+    __builtin_prefetch(static_cast<const X*>(tile.x) + run.ahead + i * run.ahead_stride);
     return Load(static_cast<const X*>(tile.x) + run.at + i * run.stride, lanes);
   }
 
@@ -62,6 +66,7 @@ struct Pass {
   // The gradient before the activation, whose input is recomputed.
   template <class N>
   JAXBN_INLINE V LoadGradient(const V* f, V centered, const Run& run, int i, N lanes) const {
+    __builtin_prefetch(static_cast<const Y*>(tile.dy) + run.ahead + i * run.ahead_stride);
     const V dy = Load(static_cast<const Y*>(tile.dy) + run.at + i * run.stride, lanes);
     if (!tile.relu) return dy;
     return Affine(f, centered) > 0 ? dy : V{};
@@ -80,6 +85,7 @@ struct Moments : Pass<X, Y, kMasked> {
     // The shift may be far from the mean, which only doubles can bear. A value of the run is near.
     V pivot = f[kShift], count{}, sum{}, squares{};
     if constexpr (kMasked) {
+#pragma GCC unroll 1
       for (int i = 0; i < run.count; ++i) {
         const auto valid = this->Valid(run, i, lanes);
         pivot = valid ? this->LoadX(run, i, lanes) : pivot;
@@ -94,6 +100,7 @@ struct Moments : Pass<X, Y, kMasked> {
         count = Load(kLane, Full{}) < T(lanes) ? count : V{};
       }
     }
+#pragma GCC unroll 1
     for (int i = kMasked ? 0 : 1; i < run.count; ++i) {
       V step = this->LoadX(run, i, lanes) - pivot;
       if constexpr (kMasked) step = this->Valid(run, i, lanes) ? step : V{};
@@ -116,10 +123,11 @@ struct Normalize : Pass<X, Y, kMasked> {
 
   template <class N>
   JAXBN_INLINE void operator()(const V* f, double* const*, const Run& run, N lanes) const {
+#pragma GCC unroll 1
     for (int i = 0; i < run.count; ++i) {
       V y = this->Affine(f, this->Center(f, run, i, lanes).centered);
       if (this->tile.relu) y = y < 0 ? V{} : y;  // keeps NaN
-      Store(static_cast<Y*>(this->tile.out) + run.at + i * run.stride, y, lanes);
+      Store(static_cast<Y*>(this->tile.out) + run.at + i * run.stride, y, lanes, this->tile.stream);
     }
   }
 };
@@ -133,16 +141,19 @@ struct GradientSums : Pass<X, Y, kMasked> {
 
   template <class N>
   JAXBN_INLINE void operator()(const V* f, double* const* sums, const Run& run, N lanes) const {
-    V totals[kSumCount] = {};
+    V all{}, weighted{}, kept{};
+#pragma GCC unroll 1
     for (int i = 0; i < run.count; ++i) {
       const auto value = this->Center(f, run, i, lanes);
       const V dy = this->LoadGradient(f, value.centered, run, i, lanes);
-      totals[0] += dy;
-      totals[1] += dy * value.centered;
-      if constexpr (kMasked) totals[2] += value.kept ? dy : V{};
+      all += dy;
+      weighted += dy * value.centered;
+      if constexpr (kMasked) kept += value.kept ? dy : V{};
     }
-    for (int s = 0; s < kSums; ++s) {
-      for (int part = 0; part < kParts<T>; ++part) AddTo(sums[s], part, Widen(totals[s], part));
+    for (int part = 0; part < kParts<T>; ++part) {
+      AddTo(sums[0], part, Widen(all, part));
+      AddTo(sums[1], part, Widen(weighted, part));
+      if constexpr (kMasked) AddTo(sums[2], part, Widen(kept, part));
     }
   }
 };
@@ -154,6 +165,7 @@ struct InputGradient : Pass<X, Y, kMasked> {
 
   template <class N>
   JAXBN_INLINE void operator()(const V* f, double* const*, const Run& run, N lanes) const {
+#pragma GCC unroll 1
     for (int i = 0; i < run.count; ++i) {
       const auto value = this->Center(f, run, i, lanes);
       V dx = this->LoadGradient(f, value.centered, run, i, lanes) * (f[kInvStd] * f[kScale]);
@@ -163,7 +175,7 @@ struct InputGradient : Pass<X, Y, kMasked> {
         const V shared = (value.centered * f[kInvStd]) * f[kSlope] + f[kConstant];
         dx += kMasked ? (value.valid ? shared : V{}) : shared;
       }
-      Store(static_cast<X*>(this->tile.out) + run.at + i * run.stride, dx, lanes);
+      Store(static_cast<X*>(this->tile.out) + run.at + i * run.stride, dx, lanes, this->tile.stream);
     }
   }
 };
@@ -174,7 +186,15 @@ void WalkRows(const Tile& given) {
   using T = typename P::T;
   const P pass{{given}};
   const Tile& tile = pass.tile;
-  const int block = P::kSums ? kMaxRun : 4;
+  // Long runs spread the cost of their sums, but wide rows would crowd a few sets of the cache.
+  const int block = P::kSums == 0 ? kMapRun : tile.row_stride < 512 ? kMaxRun : kMaxRun / 2;
+  const bool whole_rows = tile.features == tile.row_stride;
+  const int64_t lead = (kPrefetchValues / tile.row_stride / block + 1) * block;
+  // Tiles' sums are neighbours in memory, so threads would fight over them.
+  alignas(64) double own_sums[P::kSums + 1][kMaxTileWidth + kMaxLanes];
+  for (int s = 0; s < P::kSums; ++s) {
+    std::memset(own_sums[s], 0, (tile.features + kMaxLanes) * sizeof(double));
+  }
   for (int64_t row = 0; row < tile.rows; row += block) {
     const int count = Min(block, tile.rows - row);
     const auto column = [&](int64_t feature, auto lanes) __attribute__((always_inline)) {
@@ -183,12 +203,20 @@ void WalkRows(const Tile& given) {
       for (int v = 0; v < P::kVectors; ++v) {
         f[v] = Load(static_cast<const T*>(tile.vectors[v]) + feature, lanes);
       }
-      for (int s = 0; s < P::kSums; ++s) sums[s] = tile.sums[s] + feature;
-      pass(f, sums, Run{row * tile.row_stride + feature, tile.row_stride, row, 1, count}, lanes);
+      for (int s = 0; s < P::kSums; ++s) sums[s] = own_sums[s] + feature;
+      const int64_t at = row * tile.row_stride + feature;
+      // The walk zigzags through a block, which defeats the hardware's prefetcher. So a later
+      // block is fetched meanwhile, in address order if it is in one piece.
+      const int64_t ahead = (row + lead) * tile.row_stride + feature * (whole_rows ? block : 1);
+      const int64_t ahead_stride = whole_rows ? kLanes<T> : tile.row_stride;
+      pass(f, sums, Run{at, tile.row_stride, row, 1, count, ahead, ahead_stride}, lanes);
     };
     int64_t feature = 0;
     for (; feature + kLanes<T> <= tile.features; feature += kLanes<T>) column(feature, Full{});
     if (feature < tile.features) column(feature, int(tile.features - feature));
+  }
+  for (int s = 0; s < P::kSums; ++s) {
+    for (int64_t i = 0; i < tile.features; ++i) tile.sums[s][i] += own_sums[s][i];
   }
 }
 
@@ -215,8 +243,13 @@ void WalkPlanes(const Tile& given) {
       const auto run = [&](int64_t vector, int64_t along) {
         const int64_t at = row * tile.row_stride + feature * tile.inner + vector * kWidth;
         const int64_t mask_at = row * tile.inner + vector * kWidth;
-        return down ? Run{at, tile.row_stride, mask_at, tile.inner, int(Min(block, tile.rows - row))}
-                    : Run{at, kWidth, mask_at, kWidth, int(Min(kMaxRun, along))};
+        if (down) {
+          const int count = Min(block, tile.rows - row);
+          const int64_t ahead = at + kPrefetchValues / block;
+          return Run{at, tile.row_stride, mask_at, tile.inner, count, ahead, tile.row_stride};
+        }
+        const int count = Min(kMaxRun, along);
+        return Run{at, kWidth, mask_at, kWidth, count, at + kPrefetchValues, kWidth};
       };
       for (int64_t v = 0; v < vectors; v += down ? 1 : kMaxRun) {
         pass(f, sums, run(v, vectors - v), Full{});
@@ -238,6 +271,7 @@ void Walk(const Tile& tile) {
   } else {
     tile.mask ? WalkPlanes<P<X, Y, true>>(tile) : WalkPlanes<P<X, Y, false>>(tile);
   }
+  if (tile.stream) EndStreaming();
 }
 
 template <class X, class Y>
@@ -273,7 +307,7 @@ void GatherAs(const void* from, int64_t stride, int64_t count, void* to) {
   T* out = static_cast<T*>(to);
   int64_t i = 0;
   for (; stride == 1 && i + kLanes<T> <= count; i += kLanes<T>) {
-    Store(out + i, Load(x + i, Full{}), Full{});
+    Write(out + i, Load(x + i, Full{}), Full{});
   }
   for (; i < count; ++i) out[i] = Load(x + i * stride, 1)[0];
 }

@@ -13,6 +13,7 @@ enum Vector { kShift, kRemainder, kInvStd, kScale, kBias, kConstant, kSlope, kVe
 
 constexpr int kSumCount = 3;
 constexpr int kMaxLanes = 16;
+constexpr int64_t kMaxTileWidth = 2048;  // keeps a tile's per-feature values in cache
 
 // A rectangle of work. Value (row, feature, i) is at row * row_stride + feature * inner + i.
 struct Tile {
@@ -21,9 +22,10 @@ struct Tile {
   void* out;
   const uint8_t* mask;  // null, or one byte at row * inner + i
   const void* vectors[kVectorCount];
-  double* sums[kSumCount];  // added to; each padded to a multiple of kMaxLanes
+  double* sums[kSumCount];  // added to
   int64_t rows, row_stride, features, inner, length;
   bool relu;
+  bool stream;  // write out around the cache; every vector of it is aligned
   bool batch_stats;  // whether kConstant and kSlope take part in the input gradient
 };
 
@@ -35,6 +37,6 @@ struct InstructionSet {
   void (*gather)(Type type, const void* from, int64_t stride, int64_t count, void* to);
 };
 
-extern const InstructionSet portable, avx2, avx512;
+extern const InstructionSet portable, avx2, avx512, avx512bf16;
 
 }  // namespace jaxbn

@@ -60,5 +60,7 @@ class ResNet(nn.Module):
             for index in range(depth):
                 stride = 2 if stage and not index else 1
                 name = f"layer{stage + 1}_{index}"
-                x = Block(norm, self.width << stage, stride, self.bottleneck, self.dtype, name=name)(x)
+                x = Block(
+                    norm, self.width << stage, stride, self.bottleneck, self.dtype, name=name
+                )(x)
         return nn.Dense(self.classes, dtype=self.dtype, name="fc")(x.mean((1, 2)))

@@ -1,9 +1,43 @@
 """Batch normalization for JAX and Flax."""
 
+import importlib
+from typing import Any
+
 from jaxbn._batch_norm import batch_norm, init
 from jaxbn._linen import BatchNorm
+from jaxbn._tools.convert import from_keras, from_torch, to_keras, to_torch
+from jaxbn._tools.diagnose import LayerReport, Report, diagnose
+from jaxbn._tools.fold import fold, fold_linear
+from jaxbn._tools.freeze import freeze
+from jaxbn._tools.recalibrate import recalibrate
+from jaxbn._tools.regularize import constrain, param_mask, penalty
 from jaxbn._types import Renorm
 
 __version__ = "0.1.0"
 
-__all__ = ["BatchNorm", "Renorm", "batch_norm", "init"]
+__all__ = [
+    "BatchNorm",
+    "LayerReport",
+    "Renorm",
+    "Report",
+    "batch_norm",
+    "constrain",
+    "diagnose",
+    "fold",
+    "fold_linear",
+    "freeze",
+    "from_keras",
+    "from_torch",
+    "init",
+    "param_mask",
+    "penalty",
+    "recalibrate",
+    "to_keras",
+    "to_torch",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "nnx":  # on demand: some pairs of jax and flax cannot import NNX
+        return importlib.import_module("jaxbn.nnx")
+    raise AttributeError(f"module 'jaxbn' has no attribute {name!r}")

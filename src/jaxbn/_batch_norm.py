@@ -168,7 +168,11 @@ def prepare(
     options = _step.Options(axes, dtype, rules, devices, activation, ghost, implementation)
     state = {key: jax.lax.stop_gradient(v) if is_traced(v) else v for key, v in state.items()}
     mask = _checks.mask(mask, x, features)
-    return options, _step.Inputs(params, state, x, mask, rate, epsilon, _checks.renorm(renorm)), train
+    return (
+        options,
+        _step.Inputs(params, state, x, mask, rate, epsilon, _checks.renorm(renorm)),
+        train,
+    )
 
 
 def new_value_weight(momentum: Momentum, rules: _conventions.Convention) -> Any:

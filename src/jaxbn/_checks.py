@@ -88,7 +88,9 @@ def match_features(name: str, tree: Arrays, x: Array, features: tuple[int, ...])
                 f"feature shape {shape} on axis {features}; {fix}."
             )
         if is_complex(value.dtype) and not is_complex(x.dtype):
-            raise TypeError(f"{name}[{key!r}] is {value.dtype} but x is {x.dtype}; cast x to complex.")
+            raise TypeError(
+                f"{name}[{key!r}] is {value.dtype} but x is {x.dtype}; cast x to complex."
+            )
 
 
 def updatable(state: Arrays, x: Array, cumulative: bool) -> None:
@@ -136,13 +138,17 @@ def scalar(name: str, value: Any, low: float, high: float = math.inf, hint: str 
 
 def choices(x: Array, activation: Any, ghost: Any, renorm: Any, implementation: Any) -> None:
     if implementation not in ("auto", "xla", "native"):
-        raise ValueError(f"implementation={implementation!r} is unknown; use 'auto', 'xla' or 'native'.")
+        raise ValueError(
+            f"implementation={implementation!r} is unknown; use 'auto', 'xla' or 'native'."
+        )
     if activation is not None and not callable(activation):
         raise TypeError(f"activation must be a function such as jax.nn.relu, got {activation!r}.")
     if ghost is not None and not (is_integer(ghost) and ghost > 0):
         raise ValueError(f"ghost_size must be a positive, static integer or None, got {ghost!r}.")
     if is_complex(x.dtype) and implementation == "native":
-        raise ValueError(f"implementation='native' takes real data, and x is {x.dtype}; use 'auto'.")
+        raise ValueError(
+            f"implementation='native' takes real data, and x is {x.dtype}; use 'auto'."
+        )
     if is_complex(x.dtype) and renorm is not None:
         raise ValueError(f"renorm cannot clip the mean of {x.dtype} data; leave it out.")
 

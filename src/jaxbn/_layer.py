@@ -1,5 +1,6 @@
 """What the linen layer, the NNX layer and the model tools share: Flax's fields and dtype rules."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -28,6 +29,12 @@ def settings(layer: Any, own: bool = True) -> dict[str, Any]:
 
 def keeps_count(layer: Any) -> bool:
     return _conventions.lookup(layer.convention).has_count or isinstance(layer.momentum, str)
+
+
+def initial_statistic(initializer: Any, like: Any, next_key: Callable[[], Array] | None) -> Array:
+    """Draws no key for the default values, which leaves other layers' keys as they are in Flax."""
+    constant = initializer in (jax.nn.initializers.zeros, jax.nn.initializers.ones)
+    return initializer(None if constant or not next_key else next_key(), like.shape, like.dtype)
 
 
 def output_dtype(dtype: Any, x: Array, params: Arrays) -> Any:

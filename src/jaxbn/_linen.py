@@ -109,9 +109,8 @@ class BatchNorm(nn.Module):
             )
 
         def create(initializer: Initializer, dtype: Dtype) -> Any:
-            # Drawing a key after the parameters' leaves theirs as they are in Flax.
-            key = self.make_rng("params") if self.has_rng("params") else jax.random.key(0)
-            return initializer(key, shape, dtype)
+            like = jax.ShapeDtypeStruct(shape, dtype)
+            return _layer.initial_statistic(initializer, like, lambda: self.make_rng("params"))
 
         makers = {
             "mean": (self.mean_init, working_dtype(dtype)),

@@ -13,14 +13,15 @@ from jaxbn._types import AxisName, Moments
 
 def merge(parts: Moments) -> Moments:
     """The moments of the union of the parts along axis 0."""
-    sizes = jnp.zeros_like(parts.var) + parts.size
+    # These may share an array with moments that move. A tangent of theirs would cost a pass over x.
+    sizes, shifts = jax.lax.stop_gradient((jnp.zeros_like(parts.var) + parts.size, parts.shift))
     size = sizes.sum(0)
     shares = sizes / jnp.maximum(size, 1)[None]
     # Means are compared to that of the largest part, which cannot be far from the whole's.
     index = jax.lax.broadcasted_iota(jnp.int32, sizes.shape, 0)
     largest = index == jax.lax.argmax(sizes, 0, jnp.int32)[None]
-    shift = jax.lax.stop_gradient(jnp.where(largest, parts.shift, 0).sum(0))
-    gaps = jnp.where(sizes > 0, (parts.shift - shift[None]) + parts.remainder, 0)
+    shift = jnp.where(largest, shifts, 0).sum(0)
+    gaps = jnp.where(sizes > 0, (shifts - shift[None]) + parts.remainder, 0)
     remainder = (shares.astype(gaps.dtype) * gaps).sum(0)
     spread = jnp.where(sizes > 0, gaps - remainder[None], 0)
     var = (shares * (parts.var + (spread * spread.conj()).real)).sum(0)
@@ -41,6 +42,11 @@ class Devices(NamedTuple):
     def size(self) -> int:
         """The number of shards in a batch, or in the smallest one."""
         return min(map(len, self.groups)) if self.groups else jax.lax.axis_size(self.names)
+
+    def is_first(self) -> Array:
+        """True on one device of each batch."""
+        firsts = [group[0] for group in self.groups or [[0]]]
+        return jnp.isin(self._index(), jnp.asarray(firsts, np.int32))
 
     def merge(self, local: Moments) -> Moments:
         if not self.names:

@@ -87,9 +87,13 @@ def _transpose(cotangents: Sequence[Any], *leaves: Any, op: Pass, spec: Spec, tr
     assert op.transpose, f"{op} is not linear"
     if all(isinstance(cotangent, ad.Zero) for cotangent in cotangents):
         return [None] * len(leaves)
-    results = op.transpose(spec, *tree.unflatten(leaves)[:3], *map(ad.instantiate_zeros, cotangents))
+    results = op.transpose(
+        spec, *tree.unflatten(leaves)[:3], *map(ad.instantiate_zeros, cotangents)
+    )
     padded = [None] * (len(leaves) - len(results)) + list(results)
-    return [r if ad.is_undefined_primal(leaf) else None for leaf, r in zip(leaves, padded, strict=True)]
+    return [
+        r if ad.is_undefined_primal(leaf) else None for leaf, r in zip(leaves, padded, strict=True)
+    ]
 
 
 def _batch(

@@ -25,7 +25,8 @@ def update(
 
     `rate` is the weight that the momentum gives the new value, or None for the plain average.
     """
-    batch = jax.lax.stop_gradient(batch)
+    batch, given = jax.lax.stop_gradient(batch), state
+    state = {name: _sharding.shard_like(value, batch.var) for name, value in given.items()}
     var, least = batch.var, 1
     if convention.unbiased:
         divisor = jnp.maximum(batch.size, 2) - 1
@@ -42,7 +43,7 @@ def update(
         old = state[name]
         blend = jnp.where(weight == 1, value, old + weight.astype(old.dtype) * (value - old))
         new[name] = jnp.where(usable, blend, old)
-    return {name: _sharding.shard_like(value, state[name]) for name, value in new.items()}
+    return {name: _sharding.shard_like(value, given[name]) for name, value in new.items()}
 
 
 def _weight(state: Arrays, convention: Convention, rate: Any) -> tuple[Array, Array | None]:

@@ -10,16 +10,7 @@ from jax import Array
 
 from jaxbn import _merge, _passes, _running, _sharding
 from jaxbn._conventions import Convention
-from jaxbn._types import (
-    Activation,
-    Arrays,
-    Frame,
-    Moments,
-    Renorm,
-    Spec,
-    real_dtype,
-    working_dtype,
-)
+from jaxbn._types import Activation, Arrays, Frame, Moments, Renorm, Spec, real_dtype, working_dtype
 
 
 class Options(NamedTuple):
@@ -107,7 +98,9 @@ def normalize_by_batch(options: Options, inputs: Inputs) -> tuple[Array, Moments
     var = jnp.where(jnp.isinf(var), -var, var)  # overflow gives NaN, not silent zeros
     inv_std = jax.lax.rsqrt(_add_epsilon(var, inputs))
     shared_axes = (0, *axes) if options.ghost_size else axes
-    frame = Frame(used.shift, used.remainder, inv_std, *_scale_and_bias(inputs.params, x, shared_axes))
+    frame = Frame(
+        used.shift, used.remainder, inv_std, *_scale_and_bias(inputs.params, x, shared_axes)
+    )
     if inputs.renorm:
         frame = _renormalize(frame, inputs.renorm, inputs, shared_axes)
 

@@ -2,6 +2,7 @@
 
 import math
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -25,11 +26,8 @@ def moments(
     spec: Spec, x: Array, mask: Array | None, may_slice: bool = False
 ) -> tuple[Array, Array, Array]:
     """Shift, remainder and variance, from one pass around a rough mean."""
-    x = x.astype(working_dtype(x.dtype))
-    # A sample could miss the valid values, and slicing a sharded axis moves activations.
-    sample = _sample(x, spec.axes) if may_slice and mask is None else x
-    shift = _rough_mean(sample, mask, spec.axes)
-    steps = _where(mask, x - shift)
+    shift = _rough_mean(x, mask, spec.axes, may_slice)
+    steps = _where(mask, x.astype(shift.dtype) - shift)
     count = jnp.maximum(valid_count(x, mask, spec.axes), 1)
     remainder = _sum(spec, steps) / count
     return shift, remainder, jnp.abs(_sum(spec, steps * steps) / count - remainder * remainder)
@@ -91,13 +89,23 @@ def _sample(x: Array, axes: tuple[int, ...]) -> Array:
     return x[tuple(index)]
 
 
-def _rough_mean(x: Array, mask: Array | None, axes: tuple[int, ...]) -> Array:
+def _rough_mean(x: Array, mask: Array | None, axes: tuple[int, ...], may_slice: bool) -> Array:
+    """A value within four deviations of the mean, and exactly that of a constant feature."""
+    # A sample could miss the valid values, and slicing a sharded axis moves activations.
+    sampled = may_slice and mask is None
+    bits = jnp.finfo(x.dtype).nmant
+    x = (_sample(x, axes) if sampled else x).astype(working_dtype(x.dtype))
     count = valid_count(x, mask, axes)
-    mean = jnp.sum(_where(mask, x), axes, keepdims=True) / jnp.maximum(count, 1)
-    low = jnp.min(_where(mask, x, math.inf), axes, keepdims=True)
-    high = jnp.max(_where(mask, x, -math.inf), axes, keepdims=True)
-    # Clipping makes the mean of a constant exact.
-    return jnp.where(count > 0, jnp.clip(mean, low, high), 0)
+    share = 1 / jnp.maximum(count, 1)
+    if bits < jnp.finfo(x.dtype).nmant:
+        # Half-precision values are so coarse that rounding their mean removes its error.
+        mean = jnp.sum(_where(mask, x * share), axes, keepdims=True)
+        return jax.lax.reduce_precision(mean, 8, bits)
+    if sampled:
+        pivot = x[tuple(slice(1 if axis in axes else None) for axis in range(x.ndim))]
+    else:
+        pivot = jnp.where(count > 0, jnp.max(_where(mask, x, -math.inf), axes, keepdims=True), 0)
+    return pivot + jnp.sum(_where(mask, x - pivot), axes, keepdims=True) * share
 
 
 def _sum(spec: Spec, values: Array) -> Array:
@@ -123,7 +131,20 @@ def _affine(frame: Frame, centered: Array) -> Array:
 
 def _gate(spec: Spec, frame: Frame, centered: Array, dy: Array) -> Array:
     dy = dy.astype(centered.dtype)
-    return jnp.where(_affine(frame, centered) > 0, dy, 0) if spec.relu else dy
+    return _if_positive(_affine(frame, centered), dy) if spec.relu else dy
+
+
+@jax.custom_jvp
+def _if_positive(y: Array, values: Array) -> Array:
+    """`where(y > 0, values, 0)` on the bits: the GPU compiler would store the booleans."""
+    integer = jnp.dtype(f"int{8 * y.dtype.itemsize}")
+    ones = -jnp.clip(jax.lax.bitcast_convert_type(y, integer), 0, 1)
+    return jax.lax.bitcast_convert_type(
+        jax.lax.bitcast_convert_type(values, integer) & ones, y.dtype
+    )
+
+
+_if_positive.defjvps(None, lambda tangent, _, y, __: jnp.where(y > 0, tangent, 0))
 
 
 def _direct(spec: Spec, x: Array, mask: Array | None, frame: Frame, change: Array) -> Array:

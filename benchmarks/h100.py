@@ -1,0 +1,99 @@
+"""Compiles a function for an H100 on a machine without a GPU, and counts its memory traffic.
+
+Nothing executes: the figures are the compiler's plan. They show extra passes, copies and
+collectives, but they are not timings and prove no result right.
+"""
+
+import math
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+from jax.experimental import topologies
+
+_TARGET = Path(__file__).with_name("h100.txtpb")
+_NO_KERNEL = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast"}
+_CONTROL_FLOW = {"while", "conditional", "call"}
+_COLLECTIVE = re.compile(r" (?:all-reduce|all-gather|all-to-all|collective-permute)(?:-start)?\(")
+_INSTRUCTION = re.compile(r"\s*(?:ROOT )?(%\S+) = (.*?) ([a-z][a-z-]*)\((.*?)\)(?:, |$)")
+
+
+class Plan(NamedTuple):
+    bytes_moved: int  # each kernel's operands and results; a sliced operand counts as its slices
+    kernels: int
+    temp_bytes: int
+    collectives: int
+    hlo: str
+
+
+def devices(count: int = 1) -> list[Any]:
+    """Compile-only H100s; build a Mesh from several to inspect collectives."""
+    return topologies.get_topology_desc(
+        "h100", "cuda", target_config=_TARGET.read_text(), topology=f"1x1x{count}"
+    ).devices
+
+
+def plan(function: Callable[..., Any], args: Any, shardings: Any = None) -> Plan:
+    """One device's share of `function`. `args` holds arrays or shapes; the default is one H100."""
+    shardings = shardings or jax.sharding.SingleDeviceSharding(devices()[0])
+    lowered = jax.jit(function, in_shardings=shardings).lower(*args)
+    compiled: Any = lowered.compile({"xla_gpu_autotune_level": "0"})
+    hlo = compiled.as_text()
+    computations = {
+        match[2]: (bool(match[1]), match[3].splitlines())
+        for match in re.finditer(r"^(ENTRY )?(%\S+) [^\n]*\{\n(.*?)^\}", hlo, re.M | re.S)
+    }
+    entry = next(lines for is_entry, lines in computations.values() if is_entry)
+    sizes: dict[str, int] = {}
+    moved = kernels = 0
+    for line in entry:
+        name, shape, opcode, operands = _parse(line)
+        sizes[name] = _size(shape)
+        if opcode in _CONTROL_FLOW:
+            raise ValueError(f"cannot count the traffic inside a {opcode}: {name}")
+        if opcode in _NO_KERNEL:
+            continue
+        read: list[float] = [sizes[operand] for operand in operands]
+        if opcode == "fusion":
+            body = computations[re.findall(r"calls=(%[^\s,]+)", line)[0]][1]
+            read = [min(size, _sliced_size(body, i)) for i, size in enumerate(read)]
+        moved += int(sum(read)) + sizes[name]
+        kernels += 1
+    collectives = len(_COLLECTIVE.findall(hlo))
+    return Plan(moved, kernels, compiled.memory_analysis().temp_size_in_bytes, collectives, hlo)
+
+
+def _parse(line: str) -> tuple[str, str, str, list[str]]:
+    name, shape, opcode, operands = _INSTRUCTION.findall(line)[0]
+    return name, shape, opcode, re.findall(r"%[^\s,]+", operands)
+
+
+def _size(shape: str) -> int:
+    return sum(
+        (int(bits or 8) // 8) * math.prod(int(d) for d in dims.split(",") if d)
+        for bits, dims in re.findall(r"(?:pred|[a-z]+(\d+))\[([\d,]*)\]", shape)
+    )
+
+
+def _sliced_size(body: list[str], index: int) -> float:
+    """Bytes a fusion reads of parameter `index` if it only slices it, else infinity."""
+    parsed = [_parse(line) for line in body]
+    parameter = next(
+        p[0] for p, line in zip(parsed, body, strict=True) if f" parameter({index})" in line
+    )
+
+    def read(value: str) -> float:
+        users = [p for p in parsed if value in p[3]]
+        costs = [
+            _size(shape)
+            if opcode == "slice"
+            else read(name)
+            if opcode in ("bitcast", "convert")
+            else math.inf
+            for name, shape, opcode, _ in users
+        ]
+        return sum(costs) if costs else math.inf
+
+    return read(parameter)

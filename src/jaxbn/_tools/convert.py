@@ -1,0 +1,135 @@
+"""Moves one layer's arrays to and from PyTorch and Keras, without importing either."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import flax.linen as nn
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxbn import _checks
+from jaxbn._types import Arrays, working_dtype
+
+Layer = tuple[dict[str, Array], dict[str, Array]]
+
+_TORCH_NAMES = {"scale": "weight", "bias": "bias", "mean": "running_mean", "var": "running_var"}
+_TORCH_COUNT = "num_batches_tracked"
+_KERAS_NAMES = {"scale": "gamma", "bias": "beta", "mean": "moving_mean", "var": "moving_variance"}
+
+
+def from_torch(state_dict: Mapping[str, Any], prefix: str = "") -> Layer:
+    """The `params` and `state` of the PyTorch layer at `prefix`, for `convention="torch"`.
+
+    `state_dict` holds arrays or tensors. The prefix's last dot is optional.
+    """
+    prefix = _dotted(prefix)
+    labels = {name: prefix + torch_name for name, torch_name in _TORCH_NAMES.items()}
+    # PyTorch has no layer with a bias and no weight.
+    required = ["mean", "var", *(["scale"] if labels["bias"] in state_dict else [])]
+    for name in required:
+        if labels[name] not in state_dict:
+            layers = [
+                key.removesuffix("running_mean")
+                for key in state_dict
+                if key.endswith("running_mean")
+            ]
+            raise ValueError(
+                f"state_dict lacks {labels[name]!r}; it has statistics at the prefixes {layers[:5]}."
+            )
+    params, state = _layer(
+        {n: state_dict[label] for n, label in labels.items() if label in state_dict}, labels
+    )
+    count = _numpy(state_dict.get(prefix + _TORCH_COUNT, 0))
+    if count.size != 1:
+        raise ValueError(f"{prefix + _TORCH_COUNT!r} must be one number, got shape {count.shape}.")
+    return params, state | {"count": jnp.full_like(state["var"], float(count.item()))}
+
+
+def to_torch(params: Arrays, state: Arrays, prefix: str = "") -> dict[str, np.ndarray]:
+    """The inverse of `from_torch`: NumPy arrays under PyTorch's names.
+
+    A layer with a bias and no scale, which PyTorch cannot express, gets a weight of ones.
+    """
+    arrays = _arrays(params, state)
+    if "bias" in arrays:
+        arrays.setdefault("scale", np.ones_like(arrays["bias"]))
+    named = {label: arrays[name] for name, label in _TORCH_NAMES.items() if name in arrays}
+    named[_TORCH_COUNT] = np.array(np.round(np.max(arrays.get("count", 0))), np.int64)
+    return {_dotted(prefix) + label: array for label, array in named.items()}
+
+
+def from_keras(
+    weights: Sequence[Any], *, use_scale: bool | None = None, use_bias: bool | None = None
+) -> Layer:
+    """The `params` and `state` in a Keras layer's `get_weights()`, for `convention="keras"`.
+
+    Three arrays may start with either gamma or beta: say which the layer lacks, with
+    `use_scale=False` or `use_bias=False`.
+    """
+    if isinstance(weights, Mapping):
+        raise TypeError("weights must be the list from the layer's get_weights(), got a dict.")
+    choices = [
+        ["scale"] * scale + ["bias"] * bias + ["mean", "var"]
+        for scale in ((True, False) if use_scale is None else (use_scale,))
+        for bias in ((True, False) if use_bias is None else (use_bias,))
+        if scale + bias + 2 == len(weights)
+    ]
+    if len(choices) > 1:
+        raise ValueError(
+            "weights has 3 arrays, so the first may be gamma or beta; pass use_bias=False "
+            "(Keras's center=False) or use_scale=False (scale=False)."
+        )
+    if not choices:
+        raise ValueError(
+            f"weights has {len(weights)} arrays; expected gamma and beta where the layer uses "
+            "them, then moving_mean and moving_variance."
+        )
+    return _layer(dict(zip(choices[0], weights, strict=True)), _KERAS_NAMES)
+
+
+def to_keras(params: Arrays, state: Arrays) -> list[np.ndarray]:
+    """The inverse of `from_keras`: the list for the layer's `set_weights()`."""
+    arrays = _arrays(params, state)
+    return [arrays[name] for name in _KERAS_NAMES if name in arrays]
+
+
+def _dotted(prefix: str) -> str:
+    return f"{prefix.removesuffix('.')}." if prefix else ""
+
+
+def _numpy(value: Any) -> np.ndarray:
+    if hasattr(value, "detach"):  # a PyTorch tensor; NumPy cannot read one of bfloat16
+        value = value.detach().cpu()
+        if str(value.dtype).endswith("bfloat16"):
+            return value.float().numpy().astype(jnp.bfloat16)
+        value = value.numpy()
+    return np.array(value)  # a copy, since the other library updates its own in place
+
+
+def _layer(given: Mapping[str, Any], labels: Mapping[str, str]) -> Layer:
+    arrays = {name: _numpy(value) for name, value in given.items()}
+    _check_shapes(arrays, labels)
+    return (
+        {name: jnp.asarray(arrays[name]) for name in _checks.PARAM_KEYS if name in arrays},
+        {
+            name: jnp.asarray(arrays[name].astype(working_dtype(arrays[name].dtype)))
+            for name in ("mean", "var")
+        },
+    )
+
+
+def _arrays(params: Arrays, state: Arrays) -> dict[str, np.ndarray]:
+    params, state = nn.meta.unbox((params, state))
+    _checks.variables(params, state)
+    arrays = {name: np.array(value) for name, value in {**params, **state}.items()}
+    _check_shapes(arrays, {name: name for name in arrays})
+    return arrays
+
+
+def _check_shapes(arrays: Mapping[str, np.ndarray], labels: Mapping[str, str]) -> None:
+    shapes = {labels[name]: array.shape for name, array in arrays.items()}
+    if len(set(shapes.values())) > 1 or any(len(shape) != 1 for shape in shapes.values()):
+        raise ValueError(
+            f"a layer's arrays must be vectors of one length, got the shapes {shapes}."
+        )

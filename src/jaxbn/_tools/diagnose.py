@@ -1,0 +1,177 @@
+"""Explains why a model that is good in training mode is bad in inference."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from jaxbn._tools import intercept, trees
+from jaxbn._tools.survey import Survey, survey
+
+# How far a layer may be off, in deviations or as the logarithm of a ratio of them.
+_TYPICAL_GAP = 0.25
+_WORST_GAP = 1.0
+_FEW_VALUES = 8
+
+_ADVICE = {
+    "non-finite": "NaN or Inf is in the variables or the input; remove its source, then recalibrate",
+    "never updated": "keep the batch_stats that apply returns in training, or recalibrate",
+    "stale": "the stored statistics do not fit this data; recalibrate, or average over fewer batches",
+    "unshuffled": "batches differ more than their examples do, which inference cannot copy; shuffle",
+    "few values": "a batch's statistics are noisy; use a larger batch, axis_name or renorm",
+    "dead": "constant input or zero scale; prune those features, or check the layer before",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class LayerReport:
+    """What `diagnose` found in one layer.
+
+    Attributes:
+      path: the layer's names, from the model's root.
+      features: their number.
+      values_per_feature: how many values one normalization sees, on average.
+      mean_gap: the distance from the stored mean to the data's, in deviations (root mean square).
+      std_ratio: the factor between the stored deviation and the data's; 1 is a match.
+      dead, non_finite, never_updated: numbers of features.
+      problems: the name of each finding, with its advice.
+    """
+
+    path: trees.Path
+    features: int
+    values_per_feature: float
+    mean_gap: float
+    std_ratio: float
+    dead: int
+    non_finite: int
+    never_updated: int
+    problems: dict[str, str]
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Report:
+    """The result of `diagnose`. It prints as a table."""
+
+    layers: tuple[LayerReport, ...]
+
+    @property
+    def healthy(self) -> bool:
+        return not any(layer.problems for layer in self.layers)
+
+    def to_dict(self) -> dict[str, dict[str, Any]]:
+        """Plain Python data, by layer name."""
+        return {trees.name_of(layer.path): dataclasses.asdict(layer) for layer in self.layers}
+
+    def __repr__(self) -> str:
+        names = [trees.name_of(layer.path) for layer in self.layers]
+        width = max(map(len, [*names, "layer"]))
+        lines = [f"{'layer':{width}}  features  values/feature  mean gap  std ratio  findings"]
+        advice: dict[str, str] = {}
+        for name, layer in zip(names, self.layers, strict=True):
+            counts = {
+                "dead": layer.dead,
+                "non-finite": layer.non_finite,
+                "never updated": layer.never_updated,
+            }
+            findings = [
+                f"{counts.get(problem, '')} {problem}".strip() for problem in layer.problems
+            ]
+            lines.append(
+                f"{name:{width}}  {layer.features:8}  {layer.values_per_feature:14.0f}  "
+                f"{layer.mean_gap:8.2f}  {layer.std_ratio:9.2f}  {', '.join(findings) or 'ok'}"
+            )
+            advice |= layer.problems
+        return "\n".join(lines + [f"{problem}: {text}." for problem, text in advice.items()])
+
+    def plot(self, file: str | os.PathLike[str] | None = None) -> Any:
+        """A matplotlib figure of the gaps by layer, saved to `file` if given. Needs matplotlib."""
+        from matplotlib.figure import Figure
+
+        figure = Figure(figsize=(9, 1.5 + 0.25 * len(self.layers)), layout="constrained")
+        left, right = figure.subplots(1, 2, sharey=True)
+        rows = range(len(self.layers))
+        colors = ["#D55E00" if layer.problems else "#0072B2" for layer in self.layers]
+        left.barh(rows, [layer.mean_gap for layer in self.layers], color=colors)
+        right.barh(rows, [layer.std_ratio - 1 for layer in self.layers], left=1, color=colors)
+        labels = [": ".join([trees.name_of(layer.path), *layer.problems]) for layer in self.layers]
+        left.set_yticks(rows, labels, parse_math=False)
+        left.invert_yaxis()
+        left.axvline(_TYPICAL_GAP, color="gray", linestyle=":")
+        right.axvline(math.exp(_TYPICAL_GAP), color="gray", linestyle=":")
+        left.set_xlabel("gap of the means, in deviations")
+        right.set_xlabel("ratio of the deviations")
+        if file is not None:
+            figure.savefig(file)
+        return figure
+
+
+def diagnose(
+    forward: intercept.Forward, variables: trees.Variables, batches: Iterable[Any]
+) -> Report:
+    """Compares each layer's stored statistics with those of `batches`.
+
+    Every layer normalizes by its batch meanwhile, so a fault shows only in the layer that has it.
+
+    Args:
+      forward: a function `(variables, batch)` around `model.apply`.
+      variables: the model's variables, with `batch_stats`.
+      batches: any iterable of batches, of the size used in training.
+    """
+    seen = survey(forward, variables, batches)
+    called = [path for path, slots in seen.slots.items() if seen.calls[slots].any()]
+    with np.errstate(all="ignore"):  # bad values are what it looks for
+        return Report(tuple(_examine(path, variables, seen) for path in called))
+
+
+def _examine(path: trees.Path, variables: trees.Variables, seen: Survey) -> LayerReport:
+    slots, state = seen.slots[path], trees.entries(variables, "batch_stats", path)
+    mean, var = np.asarray(state["mean"], seen.mean.dtype), np.asarray(state["var"], np.float64)
+    epsilon, pooled, average = seen.epsilon[slots], seen.pooled_var[slots], seen.average_var[slots]
+    stored_std, pooled_std = np.sqrt(var + epsilon), np.sqrt(pooled + epsilon)
+    batch_std = np.where(np.isnan(average), pooled_std, np.sqrt(average + epsilon))
+    mean_gaps = np.abs(seen.mean[slots] - mean) / np.maximum(stored_std, batch_std)
+    # Either estimate is a fair thing to have stored.
+    std_gaps = np.minimum(*(np.abs(np.log(stored_std / std)) for std in (batch_std, pooled_std)))
+    noise = 1 / np.sqrt(np.maximum(seen.values[slots], 1))
+
+    def is_far(gaps: np.ndarray) -> bool:
+        beyond_worst = (gaps > _WORST_GAP + 4 * noise).any()
+        return bool(beyond_worst or _typical(gaps) > _TYPICAL_GAP + 2 * _typical(noise))
+
+    non_finite = ~np.isfinite(mean) | ~np.isfinite(stored_std) | (seen.spoiled[slots] > 0)
+    for value in trees.entries(variables, "params", path).values():
+        if np.shape(value) == slots.shape:
+            non_finite |= ~np.isfinite(np.asarray(value, np.complex128))
+    never_updated = (mean == 0) & (var == 1)
+    dead = (pooled <= epsilon / 100) | (seen.scale_size[slots] == 0)
+    values = float(seen.values[slots].sum() / max((seen.batches * seen.ghosts)[slots].sum(), 1))
+    found = {
+        "non-finite": non_finite.any(),
+        "never updated": never_updated.any(),
+        "stale": any(
+            is_far(np.where(never_updated | non_finite, np.nan, gaps)) for gaps in (mean_gaps, std_gaps)
+        ),
+        "unshuffled": is_far(np.log(pooled_std / batch_std)),
+        "few values": values < _FEW_VALUES and not non_finite.all(),
+        "dead": dead.any(),
+    }
+    return LayerReport(
+        path,
+        slots.size,
+        values,
+        _typical(mean_gaps),
+        float(np.exp(_typical(std_gaps))),
+        int(dead.sum()),
+        int(non_finite.sum()),
+        int(never_updated.sum()),
+        {problem: advice for problem, advice in _ADVICE.items() if found[problem]},
+    )
+
+
+def _typical(values: np.ndarray) -> float:
+    """The root mean square of the finite values."""
+    finite = values[np.isfinite(values)]
+    return float(np.sqrt(np.mean(finite**2))) if finite.size else math.nan

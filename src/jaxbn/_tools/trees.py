@@ -1,0 +1,76 @@
+"""Finds and edits the batch-norm layers in a model's variables."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import flax
+import flax.linen as nn
+import jax
+
+Path = tuple[str, ...]
+Variables = Mapping[str, Any]
+Where = Callable[[Path], bool] | None
+
+
+def name_of(path: Path) -> str:
+    return "/".join(path) or "(root)"
+
+
+def layer_paths(variables: Variables, where: Where = None) -> list[Path]:
+    """The layers that keep a mean and a variance in `batch_stats`. Finding none is an error."""
+    if not isinstance(variables, Mapping):
+        raise TypeError(f"variables must be the model's dict, got {type(variables).__name__}.")
+    leaves = flax.traverse_util.flatten_dict(flax.core.unfreeze(variables.get("batch_stats", {})))
+    paths = [path[:-1] for path in leaves if path[-1] == "mean" and (*path[:-1], "var") in leaves]
+    if not paths:
+        raise ValueError(
+            f"variables, with the keys {list(variables)}, hold no batch-norm layer; "
+            "pass all of a model's variables, 'batch_stats' included."
+        )
+    return choose(paths, where)
+
+
+def choose(paths: list[Path], where: Where) -> list[Path]:
+    check_where(where)
+    chosen = [path for path in paths if where is None or where(path)]
+    if not chosen:
+        raise ValueError(
+            f"where chooses no batch-norm layer; it is given paths such as {paths[:3]}."
+        )
+    return chosen
+
+
+def check_where(where: Any) -> None:
+    if where is not None and not callable(where):
+        raise TypeError(f"where must be a function of a layer's path, or None; got {where!r}.")
+
+
+def entries(variables: Variables, collection: str, path: Path) -> dict[str, Any]:
+    """A layer's arrays in one collection, without partitioning metadata."""
+    node = variables.get(collection, {})
+    for name in path:
+        node = node.get(name, {})
+    return dict(nn.meta.unbox(node))
+
+
+def edited(variables: Variables, changes: Mapping[Path, Any]) -> Any:
+    """A copy with the leaves at these full paths set, or removed where the change is None."""
+    plain: Any = flax.core.unfreeze(variables)  # type: ignore[arg-type]
+    leaves = flax.traverse_util.flatten_dict(plain, keep_empty_nodes=True)
+    for path, value in changes.items():
+        old = leaves.get(path)
+        if value is None:
+            del leaves[path]
+        else:
+            leaves[path] = (
+                nn.meta.replace_boxed(old, value)
+                if isinstance(old, nn.meta.AxisMetadata)
+                else value
+            )
+    tree = flax.traverse_util.unflatten_dict(leaves)
+    return flax.core.freeze(tree) if isinstance(variables, flax.core.FrozenDict) else tree
+
+
+def names(keys: Any) -> Path:
+    """The dict keys in a path from `jax.tree`, which leaves out partitioning boxes."""
+    return tuple(key.key for key in keys if isinstance(key, jax.tree_util.DictKey))

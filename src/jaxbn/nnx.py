@@ -1,0 +1,98 @@
+"""The Flax NNX layer. `import jaxbn` leaves it out until it is used, and so leaves out NNX."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from flax import nnx
+from flax.typing import Dtype, Initializer
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxbn import _batch_norm, _layer
+from jaxbn._batch_norm import Momentum
+from jaxbn._types import Activation, AxisName, Implementation, Renorm
+
+__all__ = ["BatchNorm"]
+
+
+class BatchNorm(nnx.Module):
+    """Batch normalization that follows `model.train()` and `model.eval()`.
+
+    The arguments are those of `jaxbn.BatchNorm`, after the size or shape of the features. `scale`
+    and `bias` are `nnx.Param`s; `mean`, `var` and `count` are `nnx.BatchStat`s. `rngs` is needed
+    only by initializers that draw random numbers.
+    """
+
+    def __init__(
+        self,
+        num_features: int | Sequence[int],
+        *,
+        use_running_average: bool | None = False,
+        axis: int | Sequence[int] = -1,
+        momentum: Momentum = None,
+        epsilon: float | None = None,
+        dtype: Dtype | None = None,
+        param_dtype: Dtype = jnp.float32,
+        use_bias: bool = True,
+        use_scale: bool = True,
+        bias_init: Initializer = nnx.initializers.zeros,
+        scale_init: Initializer = nnx.initializers.ones,
+        axis_name: AxisName | None = None,
+        axis_index_groups: Any = None,
+        use_fast_variance: bool = True,
+        convention: str = "unbiased",
+        mean_init: Initializer = nnx.initializers.zeros,
+        var_init: Initializer = nnx.initializers.ones,
+        activation: Activation | None = None,
+        ghost_size: int | None = None,
+        renorm: Renorm | None = None,
+        implementation: Implementation = "auto",
+        rngs: nnx.Rngs | None = None,
+    ) -> None:
+        self.use_running_average, self.axis, self.dtype = use_running_average, axis, dtype
+        self.momentum, self.epsilon, self.convention = momentum, epsilon, convention
+        self.axis_name, self.axis_index_groups = axis_name, axis_index_groups
+        self.activation, self.ghost_size, self.renorm = activation, ghost_size, renorm
+        self.implementation = implementation
+        params, state = _batch_norm.init(num_features, dtype=param_dtype)
+
+        def make(initializer: Any, like: Array) -> Array:
+            return initializer(rngs.params() if rngs else None, like.shape, like.dtype)
+
+        self.scale = nnx.Param(make(scale_init, params["scale"])) if use_scale else nnx.data(None)
+        self.bias = nnx.Param(make(bias_init, params["bias"])) if use_bias else nnx.data(None)
+        self.mean = nnx.BatchStat(
+            _layer.initial_statistic(mean_init, state["mean"], rngs and rngs.params)
+        )
+        self.var = nnx.BatchStat(
+            _layer.initial_statistic(var_init, state["var"], rngs and rngs.params)
+        )
+        self.count = nnx.BatchStat(state["count"]) if _layer.keeps_count(self) else nnx.data(None)
+
+    def __call__(
+        self,
+        x: ArrayLike,
+        use_running_average: ArrayLike | None = None,
+        *,
+        mask: ArrayLike | None = None,
+    ) -> Array:
+        """Normalizes x, and in training updates the statistics in place."""
+        stored = self.use_running_average if use_running_average is None else use_running_average
+        train = _layer.is_training(stored)
+        params, state = self._arrays("scale", "bias"), self._arrays("mean", "var", "count")
+        y, state = _layer.apply(
+            self.dtype, params, state, x, train, mask=mask, **_layer.settings(self)
+        )
+        if train is not False:
+            for name, value in state.items():
+                getattr(self, name)[...] = value
+        return y
+
+    def set_view(self, use_running_average: bool | None = None) -> None:
+        """Lets `nnx.view` choose the mode."""
+        if use_running_average is not None:
+            self.use_running_average = use_running_average
+
+    def _arrays(self, *names: str) -> dict[str, Array]:
+        return {name: getattr(self, name)[...] for name in names if getattr(self, name) is not None}

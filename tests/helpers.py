@@ -1,0 +1,54 @@
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxbn
+from tests import accuracy
+
+
+def column(values, dtype=jnp.float32):
+    """A batch of one feature."""
+    return jnp.asarray(values, dtype).reshape(-1, 1)
+
+
+def step(x, train=True, state=None, **options):
+    """One call of a fresh layer."""
+    params, fresh = jaxbn.init(x.shape[-1], convention=options.get("convention", "unbiased"))
+    return jaxbn.batch_norm(params, fresh if state is None else state, x, train, **options)
+
+
+def check(x, **options):
+    assert not accuracy.failures(accuracy.measure(x, **options), x.dtype)
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    actual, expected = jax.device_get((actual, expected))
+    if isinstance(expected, list | float | int):
+        actual = np.ravel(actual)
+        expected = np.broadcast_to(expected, actual.shape)
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for got, want in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert np.shape(got) == np.shape(want)
+        np.testing.assert_allclose(
+            np.asarray(got, np.complex128),
+            np.asarray(want, np.complex128),
+            tolerance,
+            tolerance,
+            equal_nan=False,
+        )
+
+
+def assert_same(actual, expected):
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for got, want in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_array_equal(got, want, strict=True)
+
+
+def kernel_calls(program_text):
+    return re.findall(r'custom_call_target="jaxbn_(\w+)"', program_text)
+
+
+def compiled(function, *arguments):
+    return jax.jit(function).lower(*arguments).compile().as_text()

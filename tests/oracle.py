@@ -1,0 +1,67 @@
+"""Batch norm in float64 NumPy, step by step as in the paper. It shares no code with jaxbn."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Result(NamedTuple):
+    y: np.ndarray
+    dx: np.ndarray
+    dscale: np.ndarray
+    dbias: np.ndarray
+    mean: np.ndarray
+    var: np.ndarray  # unbiased
+
+
+def batch_norm(x, dy, scale, bias, axis=-1, mask=None, relu=False, stored=None, ghost_size=None):
+    """One training step, or inference if `stored` is a mean and a variance."""
+    if ghost_size:
+        masks = np.broadcast_to(True if mask is None else mask, x.shape)
+        parts = [
+            batch_norm(x[run], dy[run], scale, bias, axis, masks[run], relu)
+            for run in np.arange(len(x)).reshape(-1, ghost_size)
+        ]
+        y, dx, dscale, dbias, _, _ = zip(*parts, strict=True)
+        whole = batch_norm(x, dy, scale, bias, axis, mask)
+        return Result(np.concatenate(y), np.concatenate(dx), sum(dscale), sum(dbias), *whole[4:])
+
+    x, dy = np.asarray(x, np.float64), np.asarray(dy, np.float64)
+    axes = tuple(set(range(x.ndim)) - set(np.atleast_1d(axis) % x.ndim))
+
+    def spread(vector):
+        return np.expand_dims(np.asarray(vector, np.float64), axes)
+
+    def total(values):
+        return values.sum(axes, keepdims=True)
+
+    valid = np.broadcast_to(True if mask is None else np.asarray(mask, bool), x.shape)
+    kept = valid | np.isfinite(x)
+    x = np.where(kept, x, 0)
+    n = np.maximum(total(valid), 1)
+    mean = total(valid * x) / n
+    var = total(valid * (x - mean) ** 2) / n
+    if stored is not None:
+        mean, var = map(spread, stored)
+    centered, std = kept * (x - mean), np.sqrt(var + 1e-5)
+    y = spread(scale) * centered / std + spread(bias)
+    if relu:
+        y, dy = np.maximum(y, 0), dy * (y > 0)
+
+    dcentered = kept * dy * spread(scale) / std
+    dx = dcentered
+    if stored is None:
+        dvar = -total(dcentered * centered) / (2 * std**2)
+        dx = dx + valid * (2 * dvar * centered - total(dcentered)) / n
+    vectors = total(dy * centered / std), total(dy), mean, var * n / np.maximum(n - 1, 1)
+    return Result(y, dx, *(vector.squeeze(axes) for vector in vectors))
+
+
+def distance(actual, expected):
+    """Relative, in norm. NaN is infinitely far."""
+    actual, expected = np.asarray(actual), np.asarray(expected)
+    assert actual.shape == expected.shape
+    wide = np.complex128 if np.iscomplexobj(actual) else np.float64
+    gap = np.linalg.norm((actual.astype(wide) - expected.astype(wide)).ravel())
+    size = np.linalg.norm(expected.astype(wide).ravel())
+    return float(np.nan_to_num(gap / (size or 1), nan=np.inf))

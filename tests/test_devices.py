@@ -1,0 +1,245 @@
+import functools
+import math
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import P
+from jax.sharding import AxisType, NamedSharding
+
+import jaxbn
+from tests import accuracy, oracle
+from tests.accuracy import forward_and_backward, layer_with, normal
+from tests.helpers import assert_close, assert_same, column, compiled, kernel_calls, step
+
+pytestmark = pytest.mark.usefixtures("strict")
+
+SHAPE = (32, 24, 8)
+SPLITS = {
+    "batch": P(("a", "b"), None, None),
+    "spatial": P(None, ("a", "b"), None),
+    "features": P(None, None, ("a", "b")),
+    "batch and features": P("a", None, "b"),
+    "batch and spatial": P("a", "b", None),
+}
+
+
+def mesh(kind=AxisType.Auto):
+    return jax.make_mesh((2, 2), ("a", "b"), (kind, kind))
+
+
+def far_problem(masked):
+    """With a mask, the shards are uneven, and the first along either axis is empty."""
+    x, mask = normal(SHAPE) + np.float32(1e6), None
+    x[16:] += 3
+    if masked:
+        mask = normal((*SHAPE[:2], 1), 1) > -0.5
+        mask[:8] = mask[:, :6] = False
+        x = np.where(mask, x, np.nan)
+    return accuracy.problem(x, mask=mask)
+
+
+def assert_exact(result, case, **options):
+    assert not accuracy.failures(accuracy.distances(result, case, **options), "float32")
+
+
+def shard_mapped(split, train=True, **options):
+    names = [name for part in split[:2] if part for name in np.atleast_1d(part).tolist()]
+    layer = layer_with(train, axis_name=tuple(names) or None, **options)
+    vector, rows = P(split[2]), P(*split[:2], None)
+    return jax.shard_map(
+        layer, mesh=mesh(), in_specs=(vector, vector, split, rows), out_specs=(split, vector)
+    )
+
+
+def collectives(text):
+    """The kind and the number of values of each collective in a compiled program."""
+    kinds = "all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter"
+    return [
+        (
+            kind,
+            sum(
+                math.prod(map(int, re.findall(r"\d+", dims)))
+                for dims in re.findall(r"\[(.*?)\]", shapes)
+            ),
+        )
+        for shapes, kind in re.findall(rf"= (.*?) ({kinds})(?:-start)?\(", text)
+    ]
+
+
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("split", SPLITS)
+def test_shard_map(split, masked, implementation):
+    case = far_problem(masked)
+    layer = shard_mapped(SPLITS[split], implementation=implementation)
+    assert_exact(jax.jit(functools.partial(forward_and_backward, layer))(*case), case)
+
+
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("split", SPLITS)
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_sharded_jit_moves_only_vectors(kind, split, masked):
+    case, devices = far_problem(masked), mesh(kind)
+    specs = P(), P(), SPLITS[split], SPLITS[split], P(*SPLITS[split][:2], None)
+    placed = [
+        jax.device_put(a, NamedSharding(devices, spec)) for a, spec in zip(case, specs, strict=True)
+    ]
+    program = (
+        jax.jit(functools.partial(forward_and_backward, layer_with())).lower(*placed).compile()
+    )
+    result = program(*placed)
+    assert_exact(result, case)
+    assert all(size <= 4 * SHAPE[-1] for _, size in collectives(program.as_text()))
+    if "features" not in split or kind == AxisType.Explicit:
+        assert result.mean.sharding.is_fully_replicated
+
+
+@pytest.mark.parametrize("options", [{"train": False}, {"ghost_size": 4, "renorm": jaxbn.Renorm()}])
+@pytest.mark.parametrize("split", ["batch", "batch and features"])
+def test_other_options_under_explicit_sharding(split, options):
+    case = accuracy.problem(normal(SHAPE))
+    function = jax.jit(functools.partial(forward_and_backward, layer_with(**options)))
+    expected = function(*case)
+    with jax.set_mesh(mesh(AxisType.Explicit)):
+        x, dy = jax.device_put((case.x, case.dy), SPLITS[split])
+        result = function(*jax.device_get(case[:2]), x, dy, None)
+    assert_close(result, expected, 1e-4)
+
+
+def test_shardings_given_to_jit_keep_the_kernel_out():
+    sharding = NamedSharding(mesh(), SPLITS["batch"])
+    text = jax.jit(step, in_shardings=sharding).lower(normal(SHAPE)).compile().as_text()
+    assert {kind for kind, _ in collectives(text)} == {"all-reduce"}
+    with pytest.raises(ValueError, match="sharded jit"):
+        jax.jit(lambda x: step(x, implementation="native"), in_shardings=sharding)(normal(SHAPE))
+
+
+def split_four_ways(case):
+    return [None if array is None else array.reshape(4, -1, *array.shape[1:]) for array in case[2:]]
+
+
+@pytest.mark.parametrize("options", [{}, {"ghost_size": 4}])
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("mapper", [jax.pmap, jax.vmap])
+def test_pmap_and_vmap(mapper, masked, options, implementation):
+    case = far_problem(masked)
+    layer = layer_with(axis_name="i", implementation=implementation, **options)
+    mapped = mapper(
+        functools.partial(forward_and_backward, layer), axis_name="i", in_axes=(None, None, 0, 0, 0)
+    )
+    y, dx, dscale, dbias, mean, var = jax.device_get(mapped(*case[:2], *split_four_ways(case)))
+    assert (mean == mean[0]).all()
+    assert (var == var[0]).all()
+    result = oracle.Result(
+        y.reshape(SHAPE), dx.reshape(SHAPE), dscale.sum(0), dbias.sum(0), mean[0], var[0]
+    )
+    assert_exact(result, case, **options)
+
+
+def test_gradient_around_a_per_example_vmap(implementation):
+    case = accuracy.problem(normal((16, 3)) + np.float32(1e4))
+    inner = jax.jit(layer_with(axis_name="i", implementation=implementation))
+    layer = jax.vmap(inner, (None, None, 0, None), (0, None), axis_name="i")
+    assert_exact(forward_and_backward(layer, *case), case)
+
+
+@pytest.mark.parametrize("mapper", ["pmap", "vmap", "shard_map"])
+def test_each_group_is_a_batch_of_its_own(mapper, implementation):
+    case, groups = far_problem(masked=True), [[3, 0], [1, 2]]
+    layer = layer_with(axis_name="i", axis_index_groups=groups, implementation=implementation)
+
+    def run(*shards):
+        return forward_and_backward(layer, *case[:2], *shards)
+
+    def run_block(*blocks):
+        return jax.tree.map(lambda a: a[None], run(*(block[0] for block in blocks)))
+
+    mapped = {
+        "pmap": jax.pmap(run, "i"),
+        "vmap": jax.vmap(run, axis_name="i"),
+        "shard_map": jax.jit(
+            jax.shard_map(
+                run_block,
+                mesh=jax.sharding.Mesh(jax.devices(), "i"),
+                in_specs=P("i"),
+                out_specs=P("i"),
+            )
+        ),
+    }[mapper]
+    shards = split_four_ways(case)
+    result = jax.device_get(mapped(*shards))
+    for group in groups:
+        x, dy, mask = (array[group] for array in shards)
+        expected = oracle.batch_norm(x, dy, mask=mask, **case.params)
+        assert_close(
+            (result.y[group], result.dx[group], result.var[group[0]]), (*expected[:2], expected.var)
+        )
+
+
+def test_bad_groups():
+    with pytest.raises(ValueError, match="each of 0 to 3 once"):
+        jax.vmap(lambda x: step(x, axis_name="i", axis_index_groups=[[0, 1]]), axis_name="i")(
+            jnp.ones((4, 2, 1))
+        )
+
+
+def test_devices_are_weighted_by_their_counts():
+    x, mask = column([0, 0, 0, 0, 0, 0, 10, 99]), column([1] * 7 + [0], bool)
+    run = jax.pmap(
+        lambda x, m: step(x, mask=m, axis_name="i", convention="flax", momentum=0)[1], "i"
+    )
+    state = run(x.reshape(4, 2, 1), mask.reshape(4, 2, 1))
+    assert_close(state["mean"], 10 / 7)
+    assert_close(state["var"], 600 / 49)
+
+
+def test_a_constant_stays_exact_across_devices():
+    y, state = jax.pmap(lambda x: step(x, axis_name="i"), "i")(jnp.full((4, 7, 1), 1000.1))
+    assert_same((np.asarray(y).any(), np.asarray(state["var"]).any()), (np.False_, np.False_))
+
+
+def test_one_collective_forward_and_one_backward(implementation):
+    case, layer = (
+        far_problem(masked=True),
+        shard_mapped(SPLITS["batch"], implementation=implementation),
+    )
+    forward = compiled(layer, case.params, case.state, case.x, case.mask)
+    both = compiled(lambda *case: forward_and_backward(layer, *case)[:2], *case)
+    table, sums = ("all-reduce", 4 * 4 * SHAPE[-1]), ("all-reduce", 2 * SHAPE[-1])
+    assert collectives(forward) == [table]
+    assert collectives(both) == [table, sums]
+    assert len(kernel_calls(both)) == (4 if implementation == "native" else 0)
+
+
+@pytest.mark.parametrize("train", [True, False])
+def test_traced_train_renorm_and_activation_under_shard_map(train, implementation):
+    case = accuracy.problem(normal(SHAPE), mask=normal((*SHAPE[:2], 1), 1) > -1)
+    case.state["mean"] += 0.5
+    options = {"renorm": jaxbn.Renorm(), "activation": jnp.tanh, "implementation": implementation}
+
+    @jax.jit
+    def sharded(train):
+        return forward_and_backward(shard_mapped(SPLITS["batch"], train, **options), *case)
+
+    assert_close(sharded(train), forward_and_backward(layer_with(train, **options), *case), 1e-4)
+
+
+@pytest.mark.usefixtures("x64")
+def test_second_derivatives_across_devices(implementation):
+    case = accuracy.problem(normal((8, 2, 3), dtype="float64"))
+
+    def curvature(layer):
+        def loss(params, x):
+            return jnp.sum(layer(params, case.state, x, None)[0] ** 3 * case.dy)
+
+        def gradient_norm(params, x):
+            return sum(
+                jnp.sum(leaf**2) for leaf in jax.tree.leaves(jax.grad(loss, (0, 1))(params, x))
+            )
+
+        return jax.jit(jax.grad(gradient_norm, (0, 1)))(case.params, case.x)
+
+    sharded = shard_mapped(SPLITS["batch"], implementation=implementation)
+    assert_close(curvature(sharded), curvature(layer_with()), 1e-9)

@@ -1,0 +1,140 @@
+import json
+import os
+import runpy
+import socket
+import subprocess
+import sys
+import time
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+
+from experiments import data
+from tests.helpers import assert_close
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def digits(tmp_path_factory):
+    """1,003 training digits, so that the last batch is partial and leaves a device empty."""
+    train, test, _ = data.sample()
+    file = tmp_path_factory.mktemp("digits") / "mnist.npz"
+    np.savez(
+        file,
+        x_train=train.images[:1003],
+        y_train=train.labels[:1003],
+        x_test=test.images[:300],
+        y_test=test.labels[:300],
+    )
+    return file
+
+
+def start(digits, out, *flags, devices=1):
+    command = [
+        sys.executable,
+        "-m",
+        "experiments.train_mnist",
+        "--data",
+        digits,
+        "--out",
+        out,
+        *flags,
+    ]
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices), "JAX_PLATFORMS": "cpu"}
+    return subprocess.Popen(
+        command, env=environment, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+    )
+
+
+def finish(*processes, status=0):
+    try:
+        outputs = [process.communicate(timeout=300)[0] for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    assert [process.returncode for process in processes] == [status] * len(processes), outputs
+    return outputs[0]
+
+
+def summary(out):
+    return json.loads((out / "summary.json").read_text())
+
+
+def test_trains_and_resumes_after_a_kill(digits, tmp_path):
+    finish(start(digits, tmp_path / "whole", "--epochs", "8"))
+    whole = summary(tmp_path / "whole")
+    assert whole["test_accuracy"] > 0.85
+    assert whole["test_examples"] == 300
+    assert whole["single_digits_agreeing"] == whole["single_digits"] > 0
+    assert (tmp_path / "whole" / "curves.png").stat().st_size > 0
+
+    process = start(digits, tmp_path / "cut", "--epochs", "8")
+    while process.poll() is None and not (tmp_path / "cut" / "checkpoints" / "2").exists():
+        time.sleep(0.01)
+    process.kill()
+    finish(process, status=-9)
+    assert "Resuming after epoch" in finish(start(digits, tmp_path / "cut", "--epochs", "8"))
+    assert summary(tmp_path / "cut") == whole
+    assert "another --out" in finish(start(digits, tmp_path / "cut", "--epochs", "9"), status=1)
+
+
+# Training magnifies rounding, so runs are compared over few steps.
+FEW_STEPS = ("--epochs", "1", "--batch-size", "402")
+
+
+def outcome(out):
+    with ocp.PyTreeCheckpointer() as checkpointer:
+        folder = out / "checkpoints" / "1" / "state"
+        as_numpy = jax.tree.map(
+            lambda _: ocp.RestoreArgs(np.ndarray), checkpointer.metadata(folder).item_metadata.tree
+        )
+        state = checkpointer.restore(folder, restore_args=as_numpy)
+    return np.array(summary(out)["curves"]["loss"]), state["batch_stats"]
+
+
+@pytest.fixture(scope="module")
+def on_one_device(digits, tmp_path_factory):
+    out = tmp_path_factory.mktemp("one")
+    finish(start(digits, out, *FEW_STEPS))
+    return outcome(out)
+
+
+@pytest.mark.parametrize("engine", ["jit", "pmap"])
+def test_two_processes_get_the_losses_and_statistics_of_one(
+    engine, digits, on_one_device, tmp_path
+):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    flags = (*FEW_STEPS, "--parallel", engine, "--coordinator", address, "--processes", "2")
+    finish(*(start(digits, tmp_path, *flags, "--process-id", index, devices=2) for index in "01"))
+    assert len(on_one_device[0]) == 3
+    assert_close(outcome(tmp_path), on_one_device, 1e-4)
+
+
+STUDIES = (
+    "rates",
+    "gradients",
+    "regularization",
+    "inference",
+    "small_batches",
+    "shift",
+    "recurrent",
+)
+
+
+@pytest.mark.parametrize("name", ["paper", *(f"studies.{study}" for study in STUDIES)])
+def test_quick_study(name, digits, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        sys, "argv", [name, "--quick", "--data", str(digits), "--out", str(tmp_path)]
+    )
+    monkeypatch.delitem(sys.modules, f"experiments.{name}", raising=False)
+    runpy.run_module(f"experiments.{name}", run_name="__main__")
+    numbers = [leaf for leaf in jax.tree.leaves(summary(tmp_path)) if isinstance(leaf, float)]
+    assert len(set(numbers)) > 4
+    assert np.isfinite(numbers).all()
+    assert (tmp_path / f"{name.split('.')[-1]}.png").stat().st_size > 0
+    if name == "paper":
+        assert summary(tmp_path)["accuracy_with_bn"] > summary(tmp_path)["accuracy_without_bn"]

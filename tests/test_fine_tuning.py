@@ -1,0 +1,107 @@
+import functools
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+
+import jaxbn
+from tests.accuracy import normal
+from tests.helpers import assert_close, assert_same, column
+from tests.nets import Net, both_layers, build, scrambled, two_layers
+
+X = normal((8, 3))
+
+
+def is_first(path):
+    return path == ("first",)
+
+
+@both_layers
+def test_a_frozen_layer_uses_and_keeps_its_statistics(norm):
+    layer, x = norm(False), column([1, 3])
+    variables = layer.init(jax.random.key(0), x)
+    forward = jax.jit(functools.partial(layer.apply, mutable=["batch_stats"]))
+    forward(variables, x)
+    y, updates = jaxbn.freeze(forward)(variables, x)
+    assert_close(y, [1, 3])
+    assert_same(updates["batch_stats"], variables["batch_stats"])
+    assert_close(forward(variables, x)[0], [-1, 1])
+
+
+@both_layers
+@pytest.mark.parametrize("lift", [lambda cls: cls, nn.remat])
+def test_only_chosen_layers_stand_still_under_weight_decay(norm, lift):
+    model = Net(two_layers(lift(norm)))
+    variables = scrambled(model.init(jax.random.key(0), X))
+    forward = jaxbn.freeze(functools.partial(model.apply, mutable=["batch_stats"]), is_first)
+
+    def loss(params):
+        y, updates = forward({**variables, "params": params}, X)
+        return jnp.sum(y**3), updates
+
+    grads, updates = jax.jit(jax.grad(loss, has_aux=True))(variables["params"])
+    frozen = jaxbn.param_mask(variables, is_first)
+    optimizer = optax.adamw(0.1, weight_decay=0.1, mask=jax.tree.map(lambda flag: not flag, frozen))
+    steps, _ = optimizer.update(grads, optimizer.init(variables["params"]), variables["params"])
+    assert jax.tree.map(lambda step: not step.any(), steps) == frozen
+    assert grads["a"]["kernel"].all()
+    assert_same(updates["batch_stats"]["first"], variables["batch_stats"]["first"])
+    assert (
+        updates["batch_stats"]["second"]["mean"] != variables["batch_stats"]["second"]["mean"]
+    ).all()
+
+
+def test_a_subclass_keeps_its_own_code():
+    class Doubled(nn.BatchNorm):
+        def __call__(self, x):
+            return 2 * super().__call__(x)
+
+    forward, variables = build(lambda _, x: Doubled(False, epsilon=3.0)(x), X)
+    assert_close(jaxbn.freeze(forward)(variables, X), X)
+
+
+def test_the_mask_passes_over_layer_norm_and_keeps_boxes():
+    boxed = functools.partial(
+        nn.BatchNorm, scale_init=nn.with_partitioning(nn.initializers.ones, (None,))
+    )
+    _, variables = build(two_layers(boxed), X)
+    mask = jaxbn.param_mask(variables)
+    assert jax.tree.structure(mask) == jax.tree.structure(variables["params"])
+    assert {name for name in mask if any(jax.tree.leaves(mask[name]))} == {"first", "second"}
+    assert sum(jax.tree.leaves(mask)) == 4
+
+
+def test_penalty_and_constraint():
+    variables = scrambled(build(two_layers(jaxbn.BatchNorm), X)[1])
+    params = variables["params"]
+    total = jaxbn.penalty(variables, scale=jnp.square, bias=lambda b: abs(b).sum(), where=is_first)
+    assert_close(total, (params["first"]["scale"] ** 2 + abs(params["first"]["bias"])).sum())
+
+    optimizer = optax.chain(optax.sgd(1.0), jaxbn.constrain(variables, scale=jax.nn.relu))
+    steps, _ = optimizer.update(
+        jax.tree.map(lambda p: 2 * p, params), optimizer.init(params), params
+    )
+    expected = jax.tree.map(jnp.negative, params)
+    for name in ("first", "second"):
+        expected[name]["scale"] = jax.nn.relu(expected[name]["scale"])
+    assert_same(optax.apply_updates(params, steps), expected)
+    with pytest.raises(ValueError, match="needs params"):
+        optimizer.update(params, optimizer.init(params))
+
+
+def test_finding_no_layer_is_an_error():
+    plain, plain_variables = build(lambda _, x: nn.LayerNorm()(x), X)
+    forward, variables = build(two_layers(jaxbn.BatchNorm), X)
+    for call in [
+        lambda: jaxbn.freeze(plain)(plain_variables, X),
+        lambda: jaxbn.freeze(forward, lambda path: False)(variables, X),
+        lambda: jaxbn.fold(plain, plain_variables, X),
+        lambda: jaxbn.diagnose(plain, plain_variables, [X]),
+        lambda: jaxbn.param_mask(variables["params"]),
+        lambda: jaxbn.penalty(plain_variables, scale=jnp.sum),
+        lambda: jaxbn.constrain(variables, where=lambda path: False),
+    ]:
+        with pytest.raises(ValueError, match="no batch-norm layer"):
+            call()

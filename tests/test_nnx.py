@@ -1,0 +1,47 @@
+import importlib
+
+import jax.numpy as jnp
+import pytest
+
+import jaxbn
+from tests.accuracy import normal
+from tests.helpers import assert_close
+
+try:
+    nnx = importlib.import_module("flax.nnx")
+except ImportError as error:  # flax 0.12.12 on jax 0.12.2
+    pytest.skip(f"Flax cannot import NNX: {error}", allow_module_level=True)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"convention": "flax"},
+        {"ghost_size": 4, "renorm": jaxbn.Renorm(), "activation": nnx.relu},
+    ],
+)
+def test_follows_train_and_eval(options):
+    x, mask = normal((8, 3)) + 2, jnp.arange(8)[:, None] > 0
+    model, call = jaxbn.nnx.BatchNorm(3, **options), nnx.jit(lambda model: model(x, mask=mask))
+    params, state = jaxbn.init(3, convention=options.get("convention", "unbiased"))
+    for train in (True, False, True):
+        model.train() if train else model.eval()
+        expected, state = jaxbn.batch_norm(params, state, x, train, mask=mask, **options)
+        assert_close(call(model), expected)
+        assert_close(nnx.to_pure_dict(nnx.state(model, nnx.BatchStat)), state)
+    assert_close(nnx.view(model, use_running_average=True)(x), model(x, True))
+
+
+def test_gradients_and_statistics_are_those_of_flax_s_layer():
+    x, fields = normal((8, 3)), {"use_bias": False, "scale_init": nnx.initializers.normal(1.0)}
+    ours = jaxbn.nnx.BatchNorm(3, convention="flax", rngs=nnx.Rngs(0), **fields)
+    theirs = nnx.BatchNorm(3, rngs=nnx.Rngs(0), **fields)
+    results = [
+        (
+            nnx.to_pure_dict(nnx.grad(lambda m: jnp.sum(m(x) ** 3))(model)),
+            nnx.to_pure_dict(nnx.state(model)),
+        )
+        for model in (ours, theirs)
+    ]
+    assert_close(*results, 1e-4)

@@ -1,0 +1,142 @@
+import flax
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxbn
+from jaxbn._tools import survey
+from tests.accuracy import normal
+from tests.helpers import assert_close, assert_same, column
+from tests.nets import Net, both_layers, build, scrambled, two_layers
+
+
+def moments(variables, name="bn"):
+    return tuple(variables["batch_stats"][name][key] for key in ("mean", "var"))
+
+
+def lone(norm=jaxbn.BatchNorm, stored=True, example=None, **fields):
+    return build(
+        lambda _, x: norm(stored, name="bn", **fields)(x),
+        column([0, 1]) if example is None else example,
+    )
+
+
+@both_layers
+@pytest.mark.parametrize("stored", [True, False])
+@pytest.mark.parametrize(("method", "var"), [("average", 2), ("pooled", 104 / 3)])
+def test_both_methods(norm, stored, method, var):
+    forward, variables = lone(norm, stored)
+    before = jax.tree.map(np.array, variables)
+    result = jaxbn.recalibrate(
+        forward, variables, iter([column([0, 2]), column([10, 12])]), method=method
+    )
+    assert_close(moments(result), (np.array([6.0]), np.array([var])))
+    assert_same(variables, before)
+    assert jax.tree.map(jax.typeof, result) == jax.tree.map(jax.typeof, variables)
+
+
+def test_batches_weigh_by_their_size():
+    result = jaxbn.recalibrate(*lone(), [column([0] * 6), column([8, 8]), column([2]), column([])])
+    assert_close(jnp.concatenate(moments(result)), [2, 0])
+
+
+@both_layers
+def test_later_layers_see_normalized_input_and_training_goes_on(norm):
+    x = normal((64, 3)) + 2
+    forward, variables = build(two_layers(norm, stored=True), x)
+    result = jaxbn.recalibrate(forward, flax.core.freeze(scrambled(variables)), [x])
+    training = Net(two_layers(norm))
+    _, seen = training.apply(result, x, mutable=True, capture_intermediates=True)
+    second = seen["intermediates"]["b"]["__call__"][0]
+    assert_close(moments(result, "second"), (second.mean(0), second.var(0, ddof=1)))
+    _, updated = training.apply(result, x + 1, mutable=["batch_stats"])
+    change = result["params"]["a"]["kernel"]
+    assert_close(moments(updated, "first")[0], moments(result, "first")[0] + 0.01 * change.sum(0))
+
+
+@both_layers
+def test_masks_axes_offsets_and_a_layer_called_twice(norm):
+    def body(_, batch):
+        layer = norm(True, axis=1, name="bn")
+        return layer(batch["x"], mask=batch["mask"]) + layer(batch["x"] + 8, mask=batch["mask"])
+
+    x, mask = normal((3, 8, 2, 5)) + np.float32(1e5), normal((3, 8, 1, 5), 1) > 0
+    mask[1] = False
+    batches = [{"x": np.where(m, part, np.nan), "mask": m} for part, m in zip(x, mask, strict=True)]
+    result = jaxbn.recalibrate(*build(body, batches[0]), batches, method="pooled")
+    values = np.moveaxis(x, 2, -1)[mask[:, :, 0]].astype(np.float64)
+    values = np.concatenate([values, values + 8])
+    assert_close(moments(result), (values.mean(0), values.var(0, ddof=1)))
+
+
+@pytest.mark.parametrize("lift", [nn.remat, nn.jit, "scan", "vmap"])
+def test_lifted_layers(lift):
+    class Step(nn.Module):
+        @nn.compact
+        def __call__(self, carry, x):
+            return carry, nn.BatchNorm(True, name="bn")(x)
+
+    x, stacked = normal((3, 16, 2)), isinstance(lift, str)
+    axes = {"variable_axes": {"params": 0, "batch_stats": 0}, "split_rngs": {"params": True}}
+    lifted = getattr(nn, lift)(Step, **axes) if stacked else lift(Step)
+    result = jaxbn.recalibrate(*build(lambda _, x: lifted(name="step")(None, x)[1], x), [x])
+    over = 1 if stacked else (0, 1)
+    assert_close(
+        result["batch_stats"]["step"]["bn"], {"mean": x.mean(over), "var": x.var(over, ddof=1)}
+    )
+
+
+@pytest.mark.parametrize("way", ["sharded", "pmap", "unbound"])
+def test_several_devices(way):
+    x = normal((16, 2))
+    forward, variables = lone(example=x, axis_name=None if way == "sharded" else "i")
+    mesh = jax.sharding.Mesh(jax.devices(), "i")
+    batch = jax.device_put(x, jax.NamedSharding(mesh, jax.P("i")))
+    if way == "pmap":
+        forward, batch = jax.pmap(forward, "i", in_axes=(None, 0)), x.reshape(4, 4, 2)
+    result = jaxbn.recalibrate(forward, variables, [batch], method="pooled")
+    assert_close(moments(result), (x.mean(0), x.var(0, ddof=1)))
+
+
+def test_one_trace_a_shape_even_through_a_used_jit(capsys, monkeypatch):
+    monkeypatch.setattr(survey, "_PROGRESS_SECONDS", 0)
+    (inner, variables), traces = lone(), []
+    forward = jax.jit(lambda v, x: (traces.append(x.shape), inner(v, x))[1])
+    before = forward(variables, column([1, 3]))
+    result = jaxbn.recalibrate(forward, variables, [column([1, 3])] * 5 + [column([1, 2, 3])] * 2)
+    assert traces == [(2, 1), (2, 1), (3, 1)]
+    assert_close(moments(result)[0], 2)
+    assert_same(forward(variables, column([1, 3])), before)
+    assert "measured 6 batches" in capsys.readouterr().err
+
+
+def test_frozen_layers_keep_their_statistics():
+    x = normal((8, 3))
+    forward, variables = build(two_layers(jaxbn.BatchNorm), x)
+    result = jaxbn.recalibrate(
+        jaxbn.freeze(forward, lambda path: path == ("first",)), variables, [x]
+    )
+    assert_same(moments(result, "first"), moments(variables, "first"))
+    assert (moments(result, "second")[1] != 1).all()
+
+
+def test_a_bad_batch_is_left_out_with_a_warning():
+    with pytest.warns(UserWarning, match="NaN.* in bn"):
+        result = jaxbn.recalibrate(*lone(), [column([1, 3]), column([1, np.inf])])
+    assert_close(jnp.concatenate(moments(result)), [2, 2])
+
+
+def test_errors():
+    forward, variables = lone()
+    for arguments, message in [
+        ((forward, variables, []), "batches is empty"),
+        ((forward, variables, [column([1])]), "two finite, valid values"),
+        ((forward, {"params": {}}, [column([1, 2])]), "no batch-norm layer"),
+        ((lambda v, x: x, variables, [column([1, 2])]), "no batch-norm layer"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            jaxbn.recalibrate(*arguments)
+    with pytest.raises(ValueError, match="method='median'"):
+        jaxbn.recalibrate(forward, variables, [], method="median")

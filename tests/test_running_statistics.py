@@ -1,0 +1,127 @@
+import flax
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxbn
+from jaxbn._conventions import CONVENTIONS
+from tests.accuracy import normal
+from tests.helpers import assert_close, assert_same, column, step
+
+pytestmark = pytest.mark.usefixtures("strict")
+
+
+def loaded(**extra):
+    return {"mean": jnp.array([5.0]), "var": jnp.array([4.0]), **extra}
+
+
+def test_the_first_batch_replaces_the_initial_values():
+    _, state = step(column([1, 3]))
+    assert_same(
+        state, {"mean": jnp.array([2.0]), "var": jnp.array([2.0]), "count": jnp.array([1.0])}
+    )
+    y, after = step(column([1, 3]), False, state)
+    assert_close(y, [-0.7071, 0.7071], 1e-4)
+    assert_same(after, state)
+
+
+@pytest.mark.parametrize(
+    ("convention", "mean", "var"),
+    [
+        ("torch", 0.2, 1.1),
+        ("flax", 0.02, 1),
+        ("keras", 0.02, 1),
+        ("keras2", 0.02, 0.99 + 0.02 / 0.999),
+    ],
+)
+def test_one_step_of_each_convention(convention, mean, var):
+    _, state = step(column([1, 3]), convention=convention)
+    assert_close(jnp.stack([state["mean"], state["var"]]), [mean, var], 1e-6)
+    assert ("count" in state) == (convention == "torch")
+
+
+@pytest.mark.parametrize("extra", [{}, {"count": np.zeros(1, np.float32)}])
+def test_loaded_statistics_are_warm(extra):
+    _, state = step(column([1, 3]), state=loaded(**extra))
+    assert_close(jnp.stack([state["mean"], state["var"]]), [4.97, 3.98])
+    assert state.keys() == loaded(**extra).keys()
+
+
+@pytest.mark.parametrize(("momentum", "decay"), [(0.9, 0.9), ("cumulative", 1.0), (0, 0.0)])
+def test_the_average_weighs_only_real_batches(momentum, decay):
+    batches, state = normal((40, 6, 2)) + 3, None
+    for x in batches:
+        _, state = step(x, state=state, momentum=momentum)
+    weights = decay ** np.arange(40)[::-1]
+    expected = {
+        "mean": np.average(batches.mean(1), 0, weights),
+        "var": np.average(batches.var(1, ddof=1), 0, weights),
+        "count": np.full(2, weights.sum()),
+    }
+    assert_close(state, expected)
+
+
+def test_full_weight_is_exact():
+    _, state = step(
+        column([1, 3]), state={"mean": jnp.array([1e30]), "var": jnp.array([jnp.inf])}, momentum=0
+    )
+    assert_same(state, {"mean": jnp.array([2.0]), "var": jnp.array([2.0])})
+
+
+@pytest.mark.parametrize("convention", CONVENTIONS)
+def test_no_weight_changes_nothing(convention):
+    _, fresh = jaxbn.init(1, convention=convention)
+    _, state = step(
+        column([1, 3]), convention=convention, momentum=0 if convention == "torch" else 1
+    )
+    assert_same((state["mean"], state["var"]), (fresh["mean"], fresh["var"]))
+
+
+def test_half_precision_data_does_not_stall_the_average(implementation):
+    params, state = jaxbn.init(1, dtype=jnp.bfloat16, convention="flax")
+
+    def update(state, x):
+        options = {"momentum": 0.999, "convention": "flax", "implementation": implementation}
+        return jaxbn.batch_norm(params, state, x, True, **options)[1], None
+
+    state, _ = jax.lax.scan(update, state, (normal((10_000, 16, 1)) + 5).astype(jnp.bfloat16))
+    assert_close(state["mean"], 5.0, 0.005)
+
+
+@pytest.mark.parametrize("convention", CONVENTIONS)
+@pytest.mark.parametrize("bad", [np.inf, np.nan, 1e25])
+def test_a_bad_feature_shows_and_keeps_its_state(bad, convention, implementation):
+    x = np.array([[1, 1], [bad, 3], [2, 2]], np.float32)
+    _, fresh = jaxbn.init(2, convention=convention)
+    y, state = step(x, convention=convention, activation=jax.nn.relu, implementation=implementation)
+    assert np.isnan(y[:, 0]).all()
+    assert np.isfinite(y[:, 1]).all()
+    assert all(state[key][0] == fresh[key][0] for key in fresh)
+    assert state["mean"][1] > 0
+
+
+@pytest.mark.parametrize("shape", [(0, 1), (4, 0, 1)])
+@pytest.mark.parametrize("train", [True, False])
+def test_an_empty_batch(shape, train, implementation):
+    params, fresh = jaxbn.init(1)
+
+    def total(params):
+        y, state = jaxbn.batch_norm(
+            params, fresh, jnp.zeros(shape), train, implementation=implementation
+        )
+        assert y.shape == shape
+        return y.sum(), state
+
+    grads, state = jax.grad(total, has_aux=True)(params)
+    assert_same(state, fresh)
+    assert_same(grads, jax.tree.map(jnp.zeros_like, params))
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize(("data", "kept"), [("float64", "float32"), ("float32", "float64")])
+def test_the_state_keeps_its_container_and_dtype(data, kept):
+    state = flax.core.freeze(jaxbn.init(1, dtype=kept)[1])
+    y, after = step(column([1, 3], data), state=state)
+    assert y.dtype == data
+    assert jax.tree.map(jax.typeof, after) == jax.tree.map(jax.typeof, state)

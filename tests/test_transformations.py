@@ -1,0 +1,188 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.test_util import check_grads
+
+import jaxbn
+from tests import accuracy, oracle
+from tests.accuracy import normal
+from tests.helpers import assert_close, assert_same, column, compiled, kernel_calls, step
+
+MASK = np.arange(6).reshape(6, 1, 1) != 2
+OPTIONS = {
+    "plain": {},
+    "masked relu": {"mask": MASK, "activation": jax.nn.relu},
+    "ghost tanh": {"ghost_size": 3, "activation": jnp.tanh},
+}
+
+
+def layer_of(case, train, **options):
+    return lambda params, x: jaxbn.batch_norm(params, case.state, x, train, **options)[0]
+
+
+@pytest.mark.usefixtures("x64", "strict")
+@pytest.mark.parametrize("train", [True, False])
+@pytest.mark.parametrize("options", OPTIONS)
+def test_derivatives_to_second_order(options, train, implementation):
+    case = accuracy.problem(normal((6, 2, 3), dtype="float64"))
+    layer = layer_of(case, train, implementation=implementation, **OPTIONS[options])
+    check_grads(jax.jit(layer), (case.params, case.x), order=2, modes=("fwd", "rev"), eps=1e-6)
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize("train", [True, False])
+def test_complex_derivatives(train):
+    params, state = jaxbn.init(2, dtype=jnp.complex128)
+    x = normal((5, 2), dtype="float64") + 1j * normal((5, 2), 1, "float64")
+    layer = jax.jit(lambda p, x: jaxbn.batch_norm(p, state, x, train)[0])
+    check_grads(layer, (params, x), order=2, eps=1e-6)
+
+
+def test_jacobians_and_hessians_match_the_plain_formula(implementation):
+    case = accuracy.problem(normal((5, 2)))
+
+    def plain(params, x):
+        return (x - x.mean(0)) / jnp.sqrt(x.var(0) + 1e-5) * params["scale"] + params["bias"]
+
+    def derivatives(layer, params, x):
+        def loss(params, x):
+            return jnp.sum(layer(params, x) ** 3 * case.dy)
+
+        twice_reverse = jax.jacrev(jax.grad(loss, (0, 1)), (0, 1))
+        functions = jax.jacfwd(layer, (0, 1)), jax.jacrev(layer, (0, 1)), jax.hessian(loss, (0, 1))
+        return [function(params, x) for function in (*functions, twice_reverse)]
+
+    ours = layer_of(case, True, implementation=implementation)
+    results = [
+        jax.jit(functools.partial(derivatives, f))(case.params, case.x) for f in (ours, plain)
+    ]
+    assert_close(tuple(results[0]), tuple(results[1]), 1e-4)
+
+
+def scanned(layer):
+    return lambda *args: jax.tree.map(
+        lambda leaf: leaf[1], jax.lax.scan(lambda _, __: (None, layer(*args)), None, length=2)[1]
+    )
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, jax.checkpoint, scanned, jax.disable_jit()])
+def test_gradients_through(wrap, implementation):
+    case = accuracy.problem(normal((32, 3)) + np.float32(1e4))
+    layer = wrap(accuracy.layer_with(implementation=implementation))
+    found = accuracy.distances(accuracy.forward_and_backward(layer, *case), case)
+    assert not accuracy.failures(found, "float32")
+
+
+@pytest.mark.parametrize("mapped", ["x", "params"])
+def test_vmap(mapped, implementation):
+    case = accuracy.problem(normal((8, 3)))
+    layer = layer_of(case, True, implementation=implementation, activation=jax.nn.relu)
+    factors = jnp.array([1.0, -2.0, 3.0])
+
+    def loss(factor, params, x):
+        if mapped == "x":
+            return jnp.sum(layer(params, x * factor) * case.dy)
+        return jnp.sum(layer(jax.tree.map(lambda p: p * factor, params), x) * case.dy)
+
+    def each(*args):
+        return sum(loss(factor, *args) for factor in factors)
+
+    def together(*args):
+        return jax.vmap(loss, (0, None, None))(factors, *args).sum()
+
+    results = [
+        jax.jit(jax.value_and_grad(f, (0, 1)))(case.params, case.x) for f in (together, each)
+    ]
+    assert_close(*results)
+
+
+@pytest.mark.parametrize("train", [True, False])
+def test_train_and_momentum_may_be_traced(train, implementation):
+    case = accuracy.problem(normal((8, 3)))
+    case.state["mean"] += 1
+
+    def run(train, momentum):
+        layer = accuracy.layer_with(train, momentum=momentum, implementation=implementation)
+        return accuracy.forward_and_backward(layer, *case)
+
+    assert_close(jax.jit(run)(train, 0.9), run(train, 0.9))
+
+
+def test_plain_jit_of_the_function():
+    params, state = jaxbn.init(1)
+    assert_close(jax.jit(jaxbn.batch_norm)(params, state, column([1, 3]), True)[0], [-1, 1])
+    y, after = jax.jit(jaxbn.batch_norm)(params, state, jnp.array([3.0]), False)
+    assert_close(y, [3])
+    assert_same(after, state)
+
+
+@pytest.mark.parametrize("activation", [None, jax.nn.relu, jax.nn.gelu])
+@pytest.mark.parametrize("train", [True, False])
+def test_the_backward_pass_keeps_only_x_and_vectors(train, activation, implementation):
+    case = accuracy.problem(normal((64, 3), dtype="bfloat16"))
+    layer = layer_of(case, train, activation=activation, implementation=implementation)
+    _, backward = jax.vjp(layer, case.params, jnp.asarray(case.x))
+    (large,) = {id(leaf): leaf for leaf in jax.tree.leaves(backward) if leaf.size > 3}.values()
+    assert_same(large, jnp.asarray(case.x))
+
+
+@pytest.mark.parametrize("train", [True, False])
+def test_the_state_carries_no_gradient(train):
+    _, state = jaxbn.init(1)
+    grads = jax.grad(lambda x, s: sum(step(x, train, s)[1].values()).sum(), (0, 1))(
+        column([1, 3]), state
+    )
+    assert not any(leaf.any() for leaf in jax.tree.leaves(grads))
+
+
+def test_an_activation_may_close_over_a_parameter(implementation):
+    x = normal((8, 3))
+
+    def total(slope):
+        activation = functools.partial(jax.nn.leaky_relu, negative_slope=slope)
+        return step(x, activation=activation, implementation=implementation)[0].sum()
+
+    y = oracle.batch_norm(x, x, np.ones(3), np.zeros(3)).y
+    assert_close(jax.grad(total)(0.1), float(y[y < 0].sum()))
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu", "cpu"])
+def test_exports_without_the_kernel(platform):
+    case = accuracy.problem(normal((64, 8), dtype="bfloat16"))
+    function = jax.jit(functools.partial(accuracy.forward_and_backward, accuracy.layer_with()))
+    text = jax.export.export(function, platforms=[platform])(*case).mlir_module()
+    assert "stablehlo.reduce" in text
+    assert not any(
+        word in text for word in ("custom_call @jaxbn", "stablehlo.case", "stablehlo.while")
+    )
+
+
+@pytest.mark.parametrize("train", [True, False])
+def test_exports_for_any_batch_size(train):
+    spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, 3"), jnp.float32)
+    exported = jax.export.export(jax.jit(lambda x: step(x, train)))(spec)
+    assert_close(exported.call(normal((40, 3))), step(normal((40, 3)), train))
+
+
+@pytest.mark.usefixtures("kernels")
+def test_which_kernels_run():
+    case = accuracy.problem(normal((256, 32)))
+
+    def calls(function, **options):
+        return sorted(
+            kernel_calls(
+                compiled(functools.partial(function, accuracy.layer_with(**options)), *case)
+            )
+        )
+
+    def without_dx(layer, *case):
+        return accuracy.forward_and_backward(layer, *case)._replace(dx=None)
+
+    everything = ["gradient_sums", "input_gradient", "moments", "normalize"]
+    assert calls(accuracy.forward_and_backward) == everything
+    assert calls(accuracy.forward_and_backward, activation=jax.nn.relu) == everything
+    assert calls(without_dx) == ["gradient_sums", "moments", "normalize"]
+    assert calls(accuracy.forward_and_backward, implementation="xla") == []
