@@ -8,7 +8,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 find_package(Python REQUIRED COMPONENTS Interpreter)
 execute_process(
   COMMAND "${Python_EXECUTABLE}" -c "import jaxlib; print(jaxlib.__path__[0])"
-  OUTPUT_VARIABLE jaxlib_dir OUTPUT_STRIP_TRAILING_WHITESPACE)
+  OUTPUT_VARIABLE jaxlib_dir OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
 
 add_library(kernels MODULE csrc/ffi.cc csrc/driver.cc)
 target_include_directories(kernels SYSTEM PRIVATE "${jaxlib_dir}/include")
@@ -32,3 +32,10 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
 endif()
 
 install(TARGETS kernels LIBRARY DESTINATION jaxbn/lib)
+
+# Built by `make sanitize` alone.
+if(JAXBN_SANITIZE)
+  add_executable(sanitize tests/sanitize.cc csrc/driver.cc)
+  get_target_property(instruction_sets kernels LINK_LIBRARIES)
+  target_link_libraries(sanitize PRIVATE ${instruction_sets})
+endif()

@@ -1,6 +1,7 @@
 """Times contenders side by side: each in a process of its own, in alternating rounds."""
 
 import contextlib
+import functools
 import multiprocessing
 import os
 import statistics
@@ -19,36 +20,37 @@ _ENVIRONMENT = {
     "MALLOC_TRIM_THRESHOLD_": "8000000000",
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # contenders share the accelerator
 }
-_work: list[Callable[[], Any]] = []
+_work: dict[str, Callable[[], Any]] = {}
 
 
-class Race:
-    """Keeps one process for each contender's name."""
-
-    def __init__(self, rounds: int, seconds: float, stack: contextlib.ExitStack) -> None:
-        self._rounds, self._seconds, self._stack = rounds, seconds, stack
-        self._processes: dict[str, Executor] = {}
-
-    def __call__(self, contenders: Mapping[str, Builder]) -> dict[str, float]:
-        """Seconds a call for each contender: the median of its rounds' medians."""
-        for name, builder in contenders.items():
-            if name not in self._processes:
-                process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-                self._processes[name] = self._stack.enter_context(process)
-            self._processes[name].submit(_build, builder).result()
-        times: dict[str, list[float]] = {name: [] for name in contenders}
-        for _ in range(self._rounds):
-            for name in contenders:
-                time.sleep(0.02)  # lets the last contender's threads stop spinning
-                times[name].append(self._processes[name].submit(_round, self._seconds).result())
-        return {name: statistics.median(values) for name, values in times.items()}
+Race = Callable[[Mapping[str, Builder]], dict[str, float]]
 
 
 @contextlib.contextmanager
-def racing(rounds: int = 7, seconds: float = 0.1) -> Iterator[Race]:
+def racing(rounds: int = 7, seconds: float = 0.1, isolated: bool = True) -> Iterator[Race]:
+    """Yields a function from named contenders to their seconds a call: a median of medians.
+
+    Each name keeps its process from race to race. Without `isolated`, all share one.
+    """
     os.environ.update(_ENVIRONMENT)
     with contextlib.ExitStack() as stack:
-        yield Race(rounds, seconds, stack)
+
+        @functools.cache
+        def process(name: str) -> Executor:
+            return stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
+
+        def race(contenders: Mapping[str, Builder]) -> dict[str, float]:
+            homes = {name: process(name if isolated else "") for name in contenders}
+            for build in [homes[name].submit(_build, name, contenders[name]) for name in homes]:
+                build.result()
+            times: dict[str, list[float]] = {name: [] for name in homes}
+            for _ in range(rounds):
+                for name, home in homes.items():
+                    time.sleep(0.02)  # lets the last contender's threads stop spinning
+                    times[name].append(home.submit(_round, name, seconds).result())
+            return {name: statistics.median(values) for name, values in times.items()}
+
+        yield race
 
 
 def header(*names: str) -> None:
@@ -63,17 +65,17 @@ def row(*cells: object) -> None:
 
 
 def milliseconds(times: Iterable[float]) -> list[str]:
-    return [f"{seconds * 1e3:.3g}" for seconds in times]
+    return [f"{seconds * 1e3:.{3 if seconds < 1 else 5}g}" for seconds in times]
 
 
-def _build(builder: Builder) -> None:
-    _work.clear()
-    _work.append(builder())
-    _work[0]()
+def _build(name: str, builder: Builder) -> None:
+    _work.pop(name, None)
+    _work[name] = builder()
+    _work[name]()
 
 
-def _round(seconds: float) -> float:
-    (work,) = _work
+def _round(name: str, seconds: float) -> float:
+    work = _work[name]
     work()
     times: list[float] = []
     while len(times) < 2 or sum(times) < seconds:

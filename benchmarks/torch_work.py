@@ -18,10 +18,61 @@ def layer(
 
     kind = torch.nn.BatchNorm2d if len(shape) == 4 else torch.nn.BatchNorm1d
     norm, x, dy = kind(shape[-1], device=device), draw().requires_grad_(), draw()
+    wanted = x, norm.weight, norm.bias
+    return _repeated(lambda: torch.autograd.grad(norm(x), wanted, dy), device, calls)
+
+
+def resnet50(
+    layout: str, shape: tuple[int, ...], dtype: str, device: str = "cpu", calls: int = 1
+) -> Callable[[], Any]:
+    """A builder for the timer: the gradient of a ResNet-50 with float32 weights."""
+    import torch
+    from torch import nn
+
+    torch.backends.cudnn.benchmark = True
+
+    def conv_norm(inputs: int, outputs: int, size: int, stride: int = 1) -> list[Any]:
+        conv = nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False)
+        return [conv, nn.BatchNorm2d(outputs)]
+
+    stem = nn.Sequential(*conv_norm(3, 64, 7, 2), nn.ReLU(True), nn.MaxPool2d(3, 2, 1))
+    bodies, shortcuts, inputs = nn.ModuleList(), nn.ModuleList(), 64
+    for stage, depth in enumerate((3, 4, 6, 3)):
+        for index in range(depth):
+            width, stride = 64 << stage, 2 if stage and not index else 1
+            layers = [
+                *conv_norm(inputs, width, 1),
+                nn.ReLU(True),
+                *conv_norm(width, width, 3, stride),
+            ]
+            bodies.append(nn.Sequential(*layers, nn.ReLU(True), *conv_norm(width, 4 * width, 1)))
+            shortcuts.append(
+                nn.Sequential(*([] if index else conv_norm(inputs, 4 * width, 1, stride)))
+            )
+            inputs = 4 * width
+    head = nn.Linear(inputs, 1000)
+    memory = torch.contiguous_format if layout.endswith("NCHW") else torch.channels_last
+    net = nn.ModuleList([stem, bodies, shortcuts, head]).to(device, memory_format=memory)
+    images = torch.randn(shape, device=device).movedim(-1, 1).contiguous(memory_format=memory)
+    labels = torch.arange(len(images), device=device) % 10
+
+    def step() -> None:
+        with torch.autocast(device, getattr(torch, dtype), enabled=dtype != "float32"):
+            x = stem(images)
+            for body, shortcut in zip(bodies, shortcuts, strict=True):
+                x = (body(x) + shortcut(x)).relu_()
+            loss = nn.functional.cross_entropy(head(x.mean((2, 3))), labels)
+        torch.autograd.grad(loss, list(net.parameters()))
+
+    return _repeated(step, device, calls)
+
+
+def _repeated(step: Callable[[], Any], device: str, calls: int) -> Callable[[], Any]:
+    import torch
 
     def work() -> None:
         for _ in range(calls):
-            torch.autograd.grad(norm(x), (x, norm.weight, norm.bias), dy)
+            step()
         if device == "cuda":
             torch.cuda.synchronize()
 

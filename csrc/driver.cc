@@ -13,7 +13,9 @@ namespace jaxbn {
 namespace {
 
 constexpr int64_t kTaskValues = 1 << 16;  // the least work that is worth a thread
-constexpr int64_t kMinRows = 128;         // keeps partial sums small beside x
+constexpr int64_t kMaxTileWidth = 512;
+constexpr int64_t kMinRows = 384;        // keeps partial sums small beside x
+constexpr int64_t kMinRowValues = 2048;  // that a tile takes from a row of planes
 constexpr int64_t kMaxRowBlocks = 128;
 constexpr int64_t kCacheLine = 64;
 constexpr int64_t kStreamBytes = 6000000;  // a larger output would push x out of the cache
@@ -42,10 +44,15 @@ struct Tiling {
     rows = call.outer / fold;
     width = call.features * fold;
     tile_length = std::min(call.inner, kTaskValues);
-    tile_width = call.inner == 1 ? RoundUp(CeilDiv(width, CeilDiv(width, kMaxTileWidth)), kMaxLanes)
-                                 : std::min(width, CeilDiv(kMaxTileWidth, tile_length));
-    tile_rows = std::max({CeilDiv(kTaskValues, tile_width * tile_length),
-                          CeilDiv(kMinRows, tile_length), CeilDiv(rows, kMaxRowBlocks)});
+    if (call.inner == 1) {  // narrow tiles keep their per-feature values in the nearest cache
+      tile_width = width <= kMaxTileWidth ? width : kMaxTileWidth / 2;
+    } else {
+      tile_width = std::min({width, kMaxTileWidth, CeilDiv(kMinRowValues, tile_length)});
+    }
+    // Each tile starts with nothing prefetched, so a large array gets larger ones.
+    const int64_t values = std::clamp(rows * width * call.inner / 32, kTaskValues, 4 * kTaskValues);
+    tile_rows = std::max({CeilDiv(values, tile_width * tile_length), CeilDiv(kMinRows, tile_length),
+                          CeilDiv(rows, kMaxRowBlocks)});
     if (tile_rows > 4) tile_rows = RoundUp(tile_rows, 16);
     row_blocks = CeilDiv(rows, tile_rows);
     width_blocks = CeilDiv(width, tile_width);
@@ -54,6 +61,8 @@ struct Tiling {
 
   // Sets of partial sums in a group.
   int64_t parts() const { return row_blocks * length_blocks; }
+  // Whether a tile sees all values of its features, and can finish them by itself.
+  bool self_contained() const { return parts() == 1 && fold == 1; }
 };
 
 // One pass, with per-feature values of type T.
@@ -66,13 +75,14 @@ class Sweep {
   void Execute() {
     if (call_.op == Op::kMoments) return Moments();
     ProcessTiles();
-    if (call_.op == Op::kGradientSums) FinishGradientSums();
   }
 
  private:
   int64_t size() const { return call_.groups * call_.outer * call_.features * call_.inner; }
   bool reduces() const { return call_.op == Op::kMoments || call_.op == Op::kGradientSums; }
-  int sum_count() const { return call_.op == Op::kGradientSums && call_.mask ? 3 : 2; }
+  int sum_count() const {
+    return !reduces() ? 0 : call_.op == Op::kGradientSums && call_.mask ? 3 : 2;
+  }
 
   T* Result(int index, int64_t group) const {
     return static_cast<T*>(call_.results[index]) + group * call_.features;
@@ -105,11 +115,17 @@ class Sweep {
       }
       vectors[v] = to;
     }
-    if (reduces()) sums_.assign(call_.groups * t.parts() * sum_count() * t.width, 0);
+    const bool combines = reduces() && !t.self_contained();
+    if (combines) sums_.resize(call_.groups * t.parts() * sum_count() * t.width);
     const int64_t tiles = call_.groups * t.parts() * t.width_blocks;
     // A map follows a reduction, so it starts at the end, which is still in cache.
-    InTasks(tiles, size(),
-            [&](int64_t i) { ProcessTile(reduces() ? i : tiles - 1 - i, vectors); });
+    InTasks(tiles, size(), [&](int64_t i) { ProcessTile(reduces() ? i : tiles - 1 - i, vectors); });
+    if (!combines) return;
+    InTasks(call_.groups, sums_.size(), [&](int64_t group) {
+      double* totals[kSumCount];
+      for (int s = 0; s < sum_count(); ++s) totals[s] = Total(group, s);
+      Finish(group, 0, call_.features, totals);
+    });
   }
 
   void ProcessTile(int64_t index, const T* const* vectors) {
@@ -130,8 +146,12 @@ class Sweep {
     for (int v = 0; v < kVectorCount; ++v) {
       if (vectors[v]) tile.vectors[v] = vectors[v] + group * t.width + feature;
     }
-    for (int s = 0; reduces() && s < sum_count(); ++s) {
-      tile.sums[s] = Sums(group, part, s) + feature;
+    // On the stack, since threads would fight over neighbouring partial sums.
+    alignas(kCacheLine) double sums[kSumCount][kMaxTileWidth];
+    const int64_t features = std::min(t.tile_width, t.width - feature);
+    for (int s = 0; s < sum_count(); ++s) {
+      tile.sums[s] = sums[s];
+      std::fill_n(sums[s], RoundUp(features, kMaxLanes), 0);
     }
     const auto process = [&](int64_t first_row, int64_t rows, int64_t width) {
       const int64_t at = (group * call_.outer * call_.features + feature) * call_.inner +
@@ -152,10 +172,14 @@ class Sweep {
     process(row, std::min(t.tile_rows, t.rows - row), t.width);
     // What is left after folding is a last, shorter row.
     if (row + t.tile_rows >= t.rows) process(t.rows, 1, call_.outer % t.fold * call_.features);
+    if (reduces() && t.self_contained()) return Finish(group, feature, features, tile.sums);
+    for (int s = 0; s < sum_count(); ++s) {
+      std::copy_n(sums[s], features, Sums(group, part, s) + feature);
+    }
   }
 
   // Adds up a group's partial sums; the result has one entry a feature.
-  const double* Total(int64_t group, int index) {
+  double* Total(int64_t group, int index) {
     double* total = Sums(group, 0, index);
     for (int64_t part = 1; part < tiling_.parts(); ++part) {
       const double* more = Sums(group, part, index);
@@ -169,13 +193,13 @@ class Sweep {
 
   void Moments() {
     const int64_t values = call_.outer * call_.inner, features = call_.features;
-    std::vector<int64_t> counts(call_.groups, values);
+    counts_.assign(call_.groups, values);
     // The first shift is a valid value, which makes a constant feature exact.
     for (int64_t group = 0; group < call_.groups; ++group) {
       int64_t first = 0;
       if (call_.mask) {
         const uint8_t* mask = call_.mask + group * values;
-        counts[group] -= std::count(mask, mask + values, 0);
+        counts_[group] -= std::count(mask, mask + values, 0);
         first = std::find_if(mask, mask + values, [](uint8_t valid) { return valid; }) - mask;
       }
       if (first == values) {
@@ -188,41 +212,34 @@ class Sweep {
                   Result(0, group));
     }
     call_.vectors[kShift] = call_.results[0];
-    // Double sums have digits to spare for a far shift with float data, but not with double data.
-    if (MomentsAroundShift(counts) && sizeof(T) == sizeof(double)) MomentsAroundShift(counts);
-  }
-
-  // Writes the rounded mean, its remainder and the variance. Returns whether a shift was far off.
-  bool MomentsAroundShift(const std::vector<int64_t>& counts) {
     ProcessTiles();
-    std::atomic<bool> any_far{false};
-    InTasks(call_.groups, sums_.size(), [&](int64_t group) {
-      const double *sum = Total(group, 0), *squares = Total(group, 1);
-      const double share = 1.0 / std::max<int64_t>(counts[group], 1);
-      T *shift = Result(0, group), *remainder = Result(1, group), *var = Result(2, group);
-      bool far = false;
-      for (int64_t i = 0, features = call_.features; i < features; ++i) {
-        const double old = shift[i], gap = sum[i] * share;
-        const double variance = squares[i] * share - gap * gap;
-        shift[i] = old + gap;
-        remainder[i] = (old - shift[i]) + gap;
-        var[i] = std::abs(variance);
-        if constexpr (sizeof(T) == sizeof(double)) far |= gap * gap > 64 * variance;
-      }
-      if (far) any_far = true;
-    });
-    return any_far;
+    if (far_shift_) ProcessTiles();
   }
 
-  void FinishGradientSums() {
-    InTasks(call_.groups, sums_.size(), [&](int64_t group) {
-      const int64_t features = call_.features;
-      const T* inv_std = static_cast<const T*>(call_.vectors[kInvStd]) + group * features;
-      const double *all = Total(group, 0), *weighted = Total(group, 1);
-      std::copy_n(all, features, Result(0, group));
-      std::transform(weighted, weighted + features, inv_std, Result(1, group), std::multiplies<>());
-      std::copy_n(call_.mask ? Total(group, 2) : all, features, Result(2, group));
-    });
+  // Turns the sums of count features, from the first on, into results.
+  void Finish(int64_t group, int64_t first, int64_t count, double* const* sums) {
+    T* results[kSumCount];
+    for (int r = 0; r < kSumCount; ++r) results[r] = Result(r, group) + first;
+    if (call_.op == Op::kGradientSums) {
+      const T* inv_std = static_cast<const T*>(call_.vectors[kInvStd]) + group * call_.features;
+      std::copy_n(sums[0], count, results[0]);
+      std::transform(sums[1], sums[1] + count, inv_std + first, results[1], std::multiplies<>());
+      std::copy_n(sums[call_.mask ? 2 : 0], count, results[2]);
+      return;
+    }
+    const double share = 1.0 / std::max<int64_t>(counts_[group], 1);
+    const auto [shift, remainder, var] = results;
+    bool far = false;
+    for (int64_t i = 0; i < count; ++i) {
+      const double old = shift[i], gap = sums[0][i] * share;
+      const double variance = sums[1][i] * share - gap * gap;
+      shift[i] = old + gap;
+      remainder[i] = (old - shift[i]) + gap;
+      var[i] = std::abs(variance);
+      // Double sums have digits to spare for a far shift with float data, but not with doubles.
+      if constexpr (sizeof(T) == sizeof(double)) far |= gap * gap > 64 * variance;
+    }
+    if (far) far_shift_ = true;
   }
 
   Call call_;
@@ -230,6 +247,8 @@ class Sweep {
   const Tiling tiling_;
   const InstructionSet& isa_;
   std::vector<double> sums_;
+  std::vector<int64_t> counts_;
+  std::atomic<bool> far_shift_{false};
 };
 
 }  // namespace

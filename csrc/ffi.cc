@@ -71,8 +71,8 @@ ffi::Error Handle(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingR
     fits &= buffer.element_type() == type && buffer.element_count() == size_t(count);
     return buffer.untyped_data();
   };
-  Call call{kOp,       *TypeOf(x_type), *TypeOf(y_type), layout[0],  layout[1],
-            layout[2], layout[3],       relu,            batch_stats};
+  Call call{kOp,  *TypeOf(x_type), *TypeOf(y_type), layout[0], layout[1], layout[2], layout[3],
+            relu, batch_stats};
   const int64_t vector_size = call.groups * call.features;
   call.x = data(*in[0], x_type, size);
   if (in[1]->element_count() > 0) {

@@ -204,7 +204,8 @@ JAXBN_INLINE Doubles Widen(Doubles v, int) { return v; }
 
 JAXBN_INLINE Doubles Widen(Floats v, int part) {
 #if defined(__AVX512F__)
-  return _mm512_maskz_cvtps_pd(-1, part ? _mm512_extractf32x8_ps(v, 1) : _mm512_extractf32x8_ps(v, 0));
+  return _mm512_maskz_cvtps_pd(-1,
+                               part ? _mm512_extractf32x8_ps(v, 1) : _mm512_extractf32x8_ps(v, 0));
 #elif defined(__AVX2__)
   return _mm256_cvtps_pd(part ? _mm256_extractf128_ps(v, 1) : _mm256_castps256_ps128(v));
 #else

@@ -14,7 +14,6 @@ namespace {
 // Also bounds the cancellation in Moments: a value lies within sqrt(15) deviations of its run's
 // mean.
 constexpr int kMaxRun = 16;
-constexpr int kMapRun = 2;
 constexpr int64_t kPrefetchValues = 2048;
 
 struct Run {
@@ -30,6 +29,8 @@ template <class X, class Y, bool kMasked>
 struct Pass {
   using T = std::conditional_t<std::is_same_v<X, double>, double, float>;
   using V = Vec<T>;
+
+  static constexpr int kValueBytes = sizeof(X);
 
   const Tile tile;
 
@@ -175,7 +176,8 @@ struct InputGradient : Pass<X, Y, kMasked> {
         const V shared = (value.centered * f[kInvStd]) * f[kSlope] + f[kConstant];
         dx += kMasked ? (value.valid ? shared : V{}) : shared;
       }
-      Store(static_cast<X*>(this->tile.out) + run.at + i * run.stride, dx, lanes, this->tile.stream);
+      Store(static_cast<X*>(this->tile.out) + run.at + i * run.stride, dx, lanes,
+            this->tile.stream);
     }
   }
 };
@@ -186,15 +188,11 @@ void WalkRows(const Tile& given) {
   using T = typename P::T;
   const P pass{{given}};
   const Tile& tile = pass.tile;
-  // Long runs spread the cost of their sums, but wide rows would crowd a few sets of the cache.
-  const int block = P::kSums == 0 ? kMapRun : tile.row_stride < 512 ? kMaxRun : kMaxRun / 2;
+  // Long runs spread the cost of their set-up, but down wide rows they read too many streams.
+  const bool wide = tile.row_stride * P::kValueBytes >= 1024;
+  const int block = !wide ? (P::kSums ? kMaxRun : 8) : P::kSums && P::kValueBytes == 2 ? 8 : 4;
   const bool whole_rows = tile.features == tile.row_stride;
   const int64_t lead = (kPrefetchValues / tile.row_stride / block + 1) * block;
-  // Tiles' sums are neighbours in memory, so threads would fight over them.
-  alignas(64) double own_sums[P::kSums + 1][kMaxTileWidth + kMaxLanes];
-  for (int s = 0; s < P::kSums; ++s) {
-    std::memset(own_sums[s], 0, (tile.features + kMaxLanes) * sizeof(double));
-  }
   for (int64_t row = 0; row < tile.rows; row += block) {
     const int count = Min(block, tile.rows - row);
     const auto column = [&](int64_t feature, auto lanes) __attribute__((always_inline)) {
@@ -203,7 +201,7 @@ void WalkRows(const Tile& given) {
       for (int v = 0; v < P::kVectors; ++v) {
         f[v] = Load(static_cast<const T*>(tile.vectors[v]) + feature, lanes);
       }
-      for (int s = 0; s < P::kSums; ++s) sums[s] = own_sums[s] + feature;
+      for (int s = 0; s < P::kSums; ++s) sums[s] = tile.sums[s] + feature;
       const int64_t at = row * tile.row_stride + feature;
       // The walk zigzags through a block, which defeats the hardware's prefetcher. So a later
       // block is fetched meanwhile, in address order if it is in one piece.
@@ -214,9 +212,6 @@ void WalkRows(const Tile& given) {
     int64_t feature = 0;
     for (; feature + kLanes<T> <= tile.features; feature += kLanes<T>) column(feature, Full{});
     if (feature < tile.features) column(feature, int(tile.features - feature));
-  }
-  for (int s = 0; s < P::kSums; ++s) {
-    for (int64_t i = 0; i < tile.features; ++i) tile.sums[s][i] += own_sums[s][i];
   }
 }
 

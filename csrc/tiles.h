@@ -13,7 +13,6 @@ enum Vector { kShift, kRemainder, kInvStd, kScale, kBias, kConstant, kSlope, kVe
 
 constexpr int kSumCount = 3;
 constexpr int kMaxLanes = 16;
-constexpr int64_t kMaxTileWidth = 2048;  // keeps a tile's per-feature values in cache
 
 // A rectangle of work. Value (row, feature, i) is at row * row_stride + feature * inner + i.
 struct Tile {
@@ -22,10 +21,10 @@ struct Tile {
   void* out;
   const uint8_t* mask;  // null, or one byte at row * inner + i
   const void* vectors[kVectorCount];
-  double* sums[kSumCount];  // added to
+  double* sums[kSumCount];  // added to; padded to a multiple of kMaxLanes
   int64_t rows, row_stride, features, inner, length;
   bool relu;
-  bool stream;  // write out around the cache; every vector of it is aligned
+  bool stream;       // write out around the cache; every vector of it is aligned
   bool batch_stats;  // whether kConstant and kSlope take part in the input gradient
 };
 

@@ -73,7 +73,7 @@ def _blaming(file: Path) -> Iterator[None]:
 def _read_idx(file: Path) -> np.ndarray:
     with _blaming(file), file.open("rb") as raw:
         # Browsers unpack downloads without renaming them, so the suffix proves nothing.
-        stream: Any = gzip.open(raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+        stream: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
         magic = stream.read(4)
         if magic not in (b"\0\0\x08\x01", b"\0\0\x08\x03"):
             raise DataError(f"{file}: not an IDX file of images or labels; get a new copy.")

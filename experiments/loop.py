@@ -42,10 +42,12 @@ def history(
     order = np.concatenate([rng.permutation(size) for _ in range(-(-needed // size))])
     batches = jnp.asarray(order[:needed].reshape(recipe.steps, -1))
     variables = initial(recipe.model, seed, gain)
-    carry, done = (variables, _optimizer(recipe, rate).init(variables["params"])), 0
+    carry = jnp.int32(0), variables, _optimizer(recipe, rate).init(variables["params"])
+    constants = train, batches, jnp.float32(rate), jax.random.key(seed)
     for mark in marks:
-        carry, done = _advance(recipe, carry, train, batches, float(rate), seed, done, mark), mark
-        yield carry[0]
+        for _ in range(int(carry[0]), mark):
+            carry = _step(recipe, carry, *constants)
+        yield carry[1]
 
 
 def fit(recipe: Recipe, train: Split, rate: float, seed: int, gain: float = 1.0) -> Variables:
@@ -100,29 +102,23 @@ def _optimizer(recipe: Recipe, rate: Any) -> optax.GradientTransformation:
     return optax.chain(optax.clip_by_global_norm(1.0), adam)
 
 
+# Not inside a scan, where XLA's CPU compiler makes the gradients of convolutions very slow.
 @functools.partial(jax.jit, static_argnums=0)
-def _advance(
-    recipe: Recipe, carry: Any, train: Split, batches: Array, rate: float, seed: int, start: int,
-    stop: int,
-) -> Any:  # fmt: skip
-    def step(index: Array, carry: Any) -> Any:
-        variables, optimizer_state = carry
-        key = jax.random.fold_in(jax.random.key(seed), index)
+def _step(recipe: Recipe, carry: Any, train: Split, batches: Array, rate: Array, key: Array) -> Any:
+    index, variables, optimizer_state = carry
 
-        def shard_loss(params: Any, examples: Array) -> tuple[Array, Any]:
-            batch = train.take(examples)
-            return training_loss(params, recipe.model, variables["batch_stats"], batch, key)
+    def shard_loss(params: Any, examples: Array) -> tuple[Array, Any]:
+        batch, step_key = train.take(examples), jax.random.fold_in(key, index)
+        return training_loss(params, recipe.model, variables["batch_stats"], batch, step_key)
 
-        def loss(params: Any) -> tuple[Array, Any]:
-            if recipe.devices == 1:
-                return shard_loss(params, batches[index])
-            shards = batches[index].reshape(recipe.devices, -1)
-            results = jax.vmap(shard_loss, (None, 0), axis_name=DEVICES)(params, shards)
-            return jax.tree.map(lambda leaf: leaf.mean(0), results)
+    def loss(params: Any) -> tuple[Array, Any]:
+        if recipe.devices == 1:
+            return shard_loss(params, batches[index])
+        shards = batches[index].reshape(recipe.devices, -1)
+        results = jax.vmap(shard_loss, (None, 0), axis_name=DEVICES)(params, shards)
+        return jax.tree.map(lambda leaf: leaf.mean(0), results)
 
-        grads, batch_stats = jax.grad(loss, has_aux=True)(variables["params"])
-        updates, optimizer_state = _optimizer(recipe, rate).update(grads, optimizer_state)
-        params = optax.apply_updates(variables["params"], updates)
-        return {"params": params, "batch_stats": batch_stats}, optimizer_state
-
-    return jax.lax.fori_loop(start, stop, step, carry)
+    grads, batch_stats = jax.grad(loss, has_aux=True)(variables["params"])
+    updates, optimizer_state = _optimizer(recipe, rate).update(grads, optimizer_state)
+    params = optax.apply_updates(variables["params"], updates)
+    return index + 1, {"params": params, "batch_stats": batch_stats}, optimizer_state

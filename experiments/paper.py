@@ -1,5 +1,6 @@
 """The MNIST experiment of Ioffe and Szegedy (2015), section 4.1 and figure 1."""
 
+import collections
 import functools
 from typing import Any
 
@@ -20,7 +21,7 @@ NETS = {
 }
 WEIGHT_SD = 0.1
 RATE = 0.1
-OTHER_RATES = (0.3, 1.0, 3.0, 10.0)
+TUNING_RATES = (0.3, 1.0, 3.0, 10.0)
 PERCENTILES = (15, 50, 85)
 
 
@@ -37,17 +38,28 @@ def measure(setting: study.Study) -> study.Results:
     )
     steps = setting.steps(50_000)
     marks = list(range(250, steps + 1, 250))
-    rates = (RATE, *setting.options(OTHER_RATES))
-    runs: dict[str, dict[float, Any]] = {name: {} for name in NETS}
-    for name, rate in tqdm([(name, rate) for name in NETS for rate in rates]):
-        net = NETS[name]
-        run = runs[name][rate] = {"validation": [], "test": [], "percentiles": []}
-        for variables in loop.history(loop.Recipe(net, steps), train, rate, 0, marks, WEIGHT_SD):
-            run["validation"].append(loop.accuracy(net, variables, validation))
-            run["test"].append(loop.accuracy(net, variables, test))
-            if rate == RATE:
+    whole = jax.tree.map(lambda *parts: jnp.concatenate(parts), train, validation)
+
+    def run(net: nn.Module, rate: float, tuning: bool) -> dict[str, list[Any]]:
+        curves: dict[str, list[Any]] = collections.defaultdict(list)
+        recipe = loop.Recipe(net, steps)
+        for variables in loop.history(
+            recipe, train if tuning else whole, rate, 0, marks, WEIGHT_SD
+        ):
+            curves["test"].append(loop.accuracy(net, variables, test))
+            if tuning:
+                curves["validation"].append(loop.accuracy(net, variables, validation))
+            else:
                 inputs = sigmoid_input(net, variables, test.images)
-                run["percentiles"].append(np.percentile(inputs, PERCENTILES).tolist())
+                curves["percentiles"].append(np.percentile(inputs, PERCENTILES).tolist())
+        return curves
+
+    figure_runs = {name: run(net, RATE, False) for name, net in tqdm(NETS.items(), "figure")}
+    rates = setting.options(TUNING_RATES)
+    plain, normed = (
+        {rate: run(NETS[name], rate, True) for rate in tqdm(rates, f"tuning {name}")}
+        for name in ("without", "with")
+    )
 
     def steps_to(target: float, curve: list[float]) -> int | None:
         return next(
@@ -55,14 +67,13 @@ def measure(setting: study.Study) -> study.Results:
         )
 
     # On validation data, the baseline takes its most accurate rate and batch norm its fastest.
-    plain, normed = runs["without"], runs["with"]
     plain_rate = max(rates, key=lambda rate: max(plain[rate]["validation"]))
     goal = max(plain[plain_rate]["validation"])
     normed_rate = min(rates, key=lambda rate: steps_to(goal, normed[rate]["validation"]) or np.inf)
     best = max(plain[plain_rate]["test"])
     results = {
-        "accuracy_with_bn": normed[RATE]["test"][-1] / 100,
-        "accuracy_without_bn": plain[RATE]["test"][-1] / 100,
+        "accuracy_with_bn": figure_runs["with"]["test"][-1] / 100,
+        "accuracy_without_bn": figure_runs["without"]["test"][-1] / 100,
         "best_tuned_accuracy_without_bn": best / 100,
         "tuned_rate_with_bn": normed_rate,
         "tuned_rate_without_bn": plain_rate,
@@ -71,7 +82,7 @@ def measure(setting: study.Study) -> study.Results:
     }
     for name, value in results.items():
         print(f"{name}: {'not reached' if value is None else format(value, 'g')}")
-    return results | {"steps": marks, "curves": {name: runs[name][RATE] for name in NETS}}
+    return results | {"steps": marks, "curves": figure_runs}
 
 
 def draw(results: study.Results) -> Figure:

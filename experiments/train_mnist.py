@@ -107,7 +107,9 @@ def fit(arguments: argparse.Namespace, train: Split, test: Split, manager: Any) 
     """Trains up to the last epoch, and returns what the checkpoint then holds."""
     steps = arguments.epochs * -(-len(train.labels) // arguments.batch_size)
     schedule = optax.warmup_cosine_decay_schedule(0, LEARNING_RATE, steps // 10, steps)
-    optimizer = optax.chain(optax.add_decayed_weights(2e-4), optax.sgd(schedule, 0.9, nesterov=True))
+    optimizer = optax.chain(
+        optax.add_decayed_weights(2e-4), optax.sgd(schedule, 0.9, nesterov=True)
+    )
     example = data.to_unit(train.images[:1])
     variables = ConvNet().init(jax.random.key(arguments.seed), example, False)
     state = fresh = jax.device_get({**variables, "optimizer": optimizer.init(variables["params"])})

@@ -38,6 +38,12 @@ def implementation(request):
 
 
 @pytest.fixture
+def nnx():
+    """Some releases of Flax cannot import NNX on the newest jax."""
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+
+@pytest.fixture
 def strict():
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         yield

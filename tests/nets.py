@@ -42,6 +42,8 @@ def two_layers(norm, stored=False):
 def scrambled(variables):
     """As if trained: no leaf has its initial value, and some scales are negative."""
     leaves, tree = jax.tree.flatten_with_path(variables)
-    drawn = [jnp.asarray(normal(leaf.shape, seed), leaf.dtype) for seed, (_, leaf) in enumerate(leaves)]
+    drawn = [
+        jnp.asarray(normal(leaf.shape, seed), leaf.dtype) for seed, (_, leaf) in enumerate(leaves)
+    ]
     positive = [getattr(path[-1], "key", None) in ("var", "count") for path, _ in leaves]
     return tree.unflatten(abs(a) if flag else a for a, flag in zip(drawn, positive, strict=True))

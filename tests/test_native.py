@@ -69,7 +69,8 @@ from tests import accuracy
 for shape in [(30_000, 40), (9, 5, 40_000)]:
     case = accuracy.problem(accuracy.normal(shape), 1)
     for _ in range(2):
-        result = accuracy.forward_and_backward(accuracy.layer_with(axis=1, implementation="native"), *case)
+        layer = accuracy.layer_with(axis=1, implementation="native")
+        result = accuracy.forward_and_backward(layer, *case)
         print(hashlib.sha256(b"".join(np.asarray(a).tobytes() for a in result)).hexdigest())
 """
     outputs = {
@@ -108,13 +109,9 @@ def test_many_threads_and_many_independent_layers():
     ],
 )
 def test_wrong_buffers_are_an_error(change):
-    def call(
-        x=np.ones((4, 2), np.float32),
-        mask=np.ones(0, bool),
-        extra=(),
-        results=[(2,)] * 3,
-        layout=(1, 4, 2, 1),
-    ):  # noqa: B006, B008
+    good = {"x": np.ones((4, 2), np.float32), "mask": np.ones(0, bool), "results": [(2,)] * 3}
+
+    def call(x, mask, results, extra=(), layout=(1, 4, 2, 1)):
         function = jax.ffi.ffi_call(
             "jaxbn_moments", [jax.ShapeDtypeStruct(s, jnp.float32) for s in results]
         )
@@ -122,9 +119,9 @@ def test_wrong_buffers_are_an_error(change):
             function(x, mask, *extra, layout=np.int64(layout), relu=False, batch_stats=True)
         )
 
-    assert_close(call()[0], 1)
+    assert_close(call(**good)[0], 1)
     with pytest.raises((RuntimeError, ValueError), match="jaxbn: "):
-        call(**change)
+        call(**good | change)
 
 
 def test_without_the_kernel_xla_does_the_job(monkeypatch):

@@ -1,5 +1,4 @@
-import importlib
-
+import jax
 import jax.numpy as jnp
 import pytest
 
@@ -7,10 +6,7 @@ import jaxbn
 from tests.accuracy import normal
 from tests.helpers import assert_close
 
-try:
-    nnx = importlib.import_module("flax.nnx")
-except ImportError as error:  # flax 0.12.12 on jax 0.12.2
-    pytest.skip(f"Flax cannot import NNX: {error}", allow_module_level=True)
+pytestmark = pytest.mark.nnx
 
 
 @pytest.mark.parametrize(
@@ -18,10 +14,10 @@ except ImportError as error:  # flax 0.12.12 on jax 0.12.2
     [
         {},
         {"convention": "flax"},
-        {"ghost_size": 4, "renorm": jaxbn.Renorm(), "activation": nnx.relu},
+        {"ghost_size": 4, "renorm": jaxbn.Renorm(), "activation": jax.nn.relu},
     ],
 )
-def test_follows_train_and_eval(options):
+def test_follows_train_and_eval(options, nnx):
     x, mask = normal((8, 3)) + 2, jnp.arange(8)[:, None] > 0
     model, call = jaxbn.nnx.BatchNorm(3, **options), nnx.jit(lambda model: model(x, mask=mask))
     params, state = jaxbn.init(3, convention=options.get("convention", "unbiased"))
@@ -33,7 +29,7 @@ def test_follows_train_and_eval(options):
     assert_close(nnx.view(model, use_running_average=True)(x), model(x, True))
 
 
-def test_gradients_and_statistics_are_those_of_flax_s_layer():
+def test_gradients_and_statistics_are_those_of_flax_s_layer(nnx):
     x, fields = normal((8, 3)), {"use_bias": False, "scale_init": nnx.initializers.normal(1.0)}
     ours = jaxbn.nnx.BatchNorm(3, convention="flax", rngs=nnx.Rngs(0), **fields)
     theirs = nnx.BatchNorm(3, rngs=nnx.Rngs(0), **fields)

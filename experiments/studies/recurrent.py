@@ -6,7 +6,7 @@ from tqdm import tqdm
 from experiments import loop, plots, study
 from experiments.recurrent_models import NORMS, RowLSTM
 
-RATES = (0.003, 0.01, 0.03, 0.1)
+RATES = (0.001, 0.003, 0.01, 0.03, 0.1)
 
 
 def measure(setting: study.Study) -> study.Results:

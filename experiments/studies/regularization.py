@@ -7,14 +7,14 @@ from tqdm import tqdm
 from experiments import loop, models, plots, study
 from experiments.formats import Split
 
-RATES = (0.03, 0.1, 0.3, 1.0, 3.0)
+RATES = (0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
 _PLAIN = models.MLP(widths=(200, 200))
 # Dropout's rate and the ghost size are tuned with the learning rate.
 NETS = {
     "none": [_PLAIN],
-    "dropout": [_PLAIN.clone(dropout=share) for share in (0.2, 0.5, 0.7)],
+    "dropout": [_PLAIN.clone(dropout=share) for share in (0.1, 0.2, 0.5)],
     "batch norm": [_PLAIN.clone(norm=models.batch_norm())],
-    "ghost batches": [_PLAIN.clone(norm=models.batch_norm(ghost_size=k)) for k in (5, 10, 25)],
+    "ghost batches": [_PLAIN.clone(norm=models.batch_norm(ghost_size=k)) for k in (10, 25, 50)],
 }
 
 

@@ -8,7 +8,7 @@ from experiments import loop, models, plots, study
 
 TOTAL = 128
 SIZES = (2, 4, 8, 32, 128)
-RATES = (0.001, 0.003, 0.01, 0.03)
+RATES = (0.001, 0.003, 0.01, 0.03, 0.1)
 
 
 def net(method: str, devices: int) -> models.MLP:

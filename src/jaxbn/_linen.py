@@ -87,10 +87,10 @@ class BatchNorm(nn.Module):
             keywords |= {"axis_name": None, "axis_index_groups": None, "updating": False}
             if _checks.is_integer(self.ghost_size) and x.shape[0] % max(self.ghost_size or 1, 1):
                 keywords["ghost_size"] = None
-        y, state = _layer.apply(self.dtype, params, state, x, train, **keywords)
+        y, updated = _layer.apply(self.dtype, params, state, x, train, **keywords)
         if train is not False and not self.is_initializing():
             for name, variable in variables.items():
-                variable.value = state[name]
+                variable.value = updated[name]
         return y
 
     def _statistics(self, shape: tuple[int, ...], dtype: Dtype, train: Any) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Joins the moments of parts of a batch: ghost batches, or the shards on several devices."""
+"""Joins the moments and sums of a batch that is spread over devices."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,10 +11,10 @@ from jax import Array
 from jaxbn._types import AxisName, Moments
 
 
-def merge(parts: Moments) -> Moments:
+def _merge_rows(parts: Moments) -> Moments:
     """The moments of the union of the parts along axis 0."""
     # These may share an array with moments that move. A tangent of theirs would cost a pass over x.
-    sizes, shifts = jax.lax.stop_gradient((jnp.zeros_like(parts.var) + parts.size, parts.shift))
+    sizes, shifts = jax.lax.stop_gradient((parts.size, parts.shift))
     size = sizes.sum(0)
     shares = sizes / jnp.maximum(size, 1)[None]
     # Means are compared to that of the largest part, which cannot be far from the whole's.
@@ -57,7 +57,7 @@ class Devices(NamedTuple):
         table = self._tabulate(row, self._index(), jax.lax.axis_size(self.names))
         if self.groups:
             table = jnp.where(_column(self._group_of() == self._group(), table), table, 0)
-        return merge(Moments(table[:, 0].real, table[:, 1], table[:, 2], table[:, 3].real))
+        return _merge_rows(Moments(table[:, 0].real, table[:, 1], table[:, 2], table[:, 3].real))
 
     def sum(self, *vectors: Array) -> Sequence[Array]:
         if not self.names:

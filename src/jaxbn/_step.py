@@ -83,26 +83,20 @@ def normalize_by_batch(options: Options, inputs: Inputs) -> tuple[Array, Moments
     x, mask, axes, devices = inputs.x, inputs.mask, options.axes, options.devices
     if x.size == 0:
         return x.astype(options.y_dtype), None
-    if options.ghost_size:
-        x, mask = (_split(array, options.ghost_size) for array in (x, mask))
-        axes = tuple(axis + 1 for axis in axes)
     spec = Spec(axes, options.y_dtype, options.implementation, batch_stats=True)
-    used = _passes.measure(spec, x, mask)
+    used = batch = devices.merge(_passes.measure(spec, x, mask))
     if options.ghost_size:
-        batch = devices.merge(_merge.merge(used))
-        devices = _merge.Devices()  # a ghost batch lies on one device
-    else:
-        used = batch = devices.merge(used)
+        # The index of the ghost batch is one more feature axis, and no ghost batch spans devices.
+        x, mask = (_split(array, options.ghost_size) for array in (x, mask))
+        spec, devices = spec._replace(axes=tuple(axis + 1 for axis in axes)), _merge.Devices()
+        used, axes = _passes.measure(spec, x, mask), (0, *spec.axes)
 
     var = jnp.where(used.size > 0, used.var, 1)  # without valid values any variance serves
     var = jnp.where(jnp.isinf(var), -var, var)  # overflow gives NaN, not silent zeros
     inv_std = jax.lax.rsqrt(_add_epsilon(var, inputs))
-    shared_axes = (0, *axes) if options.ghost_size else axes
-    frame = Frame(
-        used.shift, used.remainder, inv_std, *_scale_and_bias(inputs.params, x, shared_axes)
-    )
+    frame = Frame(used.shift, used.remainder, inv_std, *_scale_and_bias(inputs.params, x, axes))
     if inputs.renorm:
-        frame = _renormalize(frame, inputs.renorm, inputs, shared_axes)
+        frame = _renormalize(frame, inputs.renorm, inputs, axes)
 
     def average(*sums: Array) -> Sequence[Array]:
         return [total / jnp.maximum(used.size, 1) for total in devices.sum(*sums)]

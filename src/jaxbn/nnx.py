@@ -81,11 +81,11 @@ class BatchNorm(nnx.Module):
         stored = self.use_running_average if use_running_average is None else use_running_average
         train = _layer.is_training(stored)
         params, state = self._arrays("scale", "bias"), self._arrays("mean", "var", "count")
-        y, state = _layer.apply(
+        y, updated = _layer.apply(
             self.dtype, params, state, x, train, mask=mask, **_layer.settings(self)
         )
         if train is not False:
-            for name, value in state.items():
+            for name, value in updated.items():
                 getattr(self, name)[...] = value
         return y
 

@@ -35,7 +35,7 @@ def from_torch(state_dict: Mapping[str, Any], prefix: str = "") -> Layer:
                 if key.endswith("running_mean")
             ]
             raise ValueError(
-                f"state_dict lacks {labels[name]!r}; it has statistics at the prefixes {layers[:5]}."
+                f"state_dict lacks {labels[name]!r}; its layers' prefixes include {layers[:5]}."
             )
     params, state = _layer(
         {n: state_dict[label] for n, label in labels.items() if label in state_dict}, labels

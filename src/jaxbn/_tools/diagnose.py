@@ -17,10 +17,10 @@ _WORST_GAP = 1.0
 _FEW_VALUES = 8
 
 _ADVICE = {
-    "non-finite": "NaN or Inf is in the variables or the input; remove its source, then recalibrate",
+    "non-finite": "NaN or Inf is in the variables or the input; remove it, then recalibrate",
     "never updated": "keep the batch_stats that apply returns in training, or recalibrate",
-    "stale": "the stored statistics do not fit this data; recalibrate, or average over fewer batches",
-    "unshuffled": "batches differ more than their examples do, which inference cannot copy; shuffle",
+    "stale": "the statistics do not fit this data; recalibrate, or average over fewer batches",
+    "unshuffled": "each batch has statistics of its own, which inference cannot copy; shuffle",
     "few values": "a batch's statistics are noisy; use a larger batch, axis_name or renorm",
     "dead": "constant input or zero scale; prune those features, or check the layer before",
 }
@@ -152,7 +152,8 @@ def _examine(path: trees.Path, variables: trees.Variables, seen: Survey) -> Laye
         "non-finite": non_finite.any(),
         "never updated": never_updated.any(),
         "stale": any(
-            is_far(np.where(never_updated | non_finite, np.nan, gaps)) for gaps in (mean_gaps, std_gaps)
+            is_far(np.where(never_updated | non_finite, np.nan, gaps))
+            for gaps in (mean_gaps, std_gaps)
         ),
         "unshuffled": is_far(np.log(pooled_std / batch_std)),
         "few values": values < _FEW_VALUES and not non_finite.all(),

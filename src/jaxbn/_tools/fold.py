@@ -37,7 +37,7 @@ def fold_linear(
     epsilon = _checks.scalar("epsilon", epsilon, 0)
     if "kernel" not in layer_params:
         raise ValueError(
-            f"layer_params lacks 'kernel', and has {list(layer_params)}; pass a Dense's or Conv's params."
+            f"layer_params has {list(layer_params)} but no 'kernel'; pass a Dense's or Conv's."
         )
     kernel = _checks.array("layer_params['kernel']", layer_params["kernel"])
     (axis,) = _checks.feature_axes(kernel_axis, kernel)
@@ -127,7 +127,7 @@ def _merge(
         )
         merge = functools.partial(fold_linear, epsilon=pair.epsilon, kernel_axis=pair.kernel_axis)
         for _ in range(pair.stacked):
-            merge = jax.vmap(merge)  # type: ignore[assignment]
+            merge = jax.vmap(merge)
         merged = merge(trees.entries(variables, "params", pair.linear), params, state)
         changes |= {("params", *pair.linear, name): value for name, value in merged.items()}
         changes |= {("params", *pair.norm, name): None for name in params}
@@ -140,7 +140,7 @@ def _merge(
         if call.is_batch_norm and path in param_dtypes:
             if call.train is not False:
                 raise ValueError(
-                    f"{trees.name_of(path)} is folded and cannot train; run the model in inference mode."
+                    f"{trees.name_of(path)} is folded and cannot train; use inference mode."
                 )
             x, activation = call.arguments["x"], call.keywords["activation"]
             y = x.astype(_layer.output_dtype(call.layer.dtype, x, param_dtypes[path]))

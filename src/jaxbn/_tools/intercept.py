@@ -67,7 +67,7 @@ class Call(NamedTuple):
         found = self.stored(collection, *names)
         if len(found) < len(names):
             raise ValueError(
-                f"variables[{collection!r}] lacks the {' and '.join(names)} of the batch-norm layer "
+                f"variables[{collection!r}] lacks the {' and '.join(names)} of the layer "
                 f"at {self.layer.path}; pass all of the model's variables."
             )
         return found
@@ -101,7 +101,7 @@ def intercepted(forward: Forward, handler: Handler) -> Callable[..., Any]:
         outer = _handlers.get()
         reset = _handlers.set((*outer, handler))
         try:
-            # A jit inside forward must neither reuse a plain trace nor keep this one for plain calls.
+            # A jit inside forward must not share its traces with plain calls.
             with (
                 trace_key((*trace_key.value, token)),
                 contextlib.nullcontext() if outer else nn.intercept_methods(_dispatch),

@@ -28,13 +28,13 @@ class Survey:
 
     def __init__(self, variables: trees.Variables) -> None:
         self.slots: dict[trees.Path, np.ndarray] = {}
-        total, dtype = 0, np.dtype(np.float64)
+        total, any_complex = 0, False
         for path in trees.layer_paths(variables):
             mean = trees.entries(variables, "batch_stats", path)["mean"]
             self.slots[path] = total + np.arange(mean.size, dtype=np.int32).reshape(mean.shape)
             total += mean.size
-            dtype = np.dtype(np.complex128) if is_complex(mean.dtype) else dtype
-        self.mean = np.zeros(total, dtype)
+            any_complex |= is_complex(mean.dtype)
+        self.mean = np.zeros(total, complex if any_complex else float)
         self.calls, self.spoiled, self.batches, self.values = np.zeros((4, total))
         self._squares, self._var_sum, self._var_weight = np.zeros((3, total))
         # As the layer had them when it last ran.

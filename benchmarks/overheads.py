@@ -1,0 +1,59 @@
+"""What do an eager call and the compilation of a deep model cost, beside Flax?"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import jaxbn
+from benchmarks import jax_work, shapes, timer
+
+
+def eager_module(contender: str) -> Callable[[], Any]:
+    layer, x = jax_work.NORMS[contender](False), jax.random.normal(jax.random.key(0), shapes.SMALL)
+    variables = layer.init(jax.random.key(0), x)
+    return lambda: jax.block_until_ready(layer.apply(variables, x, mutable=["batch_stats"]))
+
+
+def eager_function() -> Callable[[], Any]:
+    (params, state), x = jaxbn.init(shapes.SMALL[-1]), jnp.ones(shapes.SMALL)
+    return lambda: jax.block_until_ready(jaxbn.batch_norm(params, state, x, True))
+
+
+def compilation(contender: str) -> Callable[[], Any]:
+    program = jax_work.model(contender, "50 layers", jax_work.Case((32, 128, 64)))
+
+    def work() -> None:
+        jax.clear_caches()
+        jax.jit(program.function).lower(*program.arguments).compile()
+
+    return work
+
+
+def main() -> None:
+    timer.header("", "jaxbn, ms", "Flax, ms", "time / Flax's")
+    with timer.racing(rounds=3) as race:
+
+        def compare(name: str, ours: timer.Builder, theirs: timer.Builder) -> None:
+            times = race({"jaxbn": ours, "Flax": theirs})
+            timer.row(
+                name, *timer.milliseconds(times.values()), f"{times['jaxbn'] / times['Flax']:.2f}"
+            )
+
+        compare(
+            f"eager module, {shapes.SMALL}",
+            partial(eager_module, "jaxbn"),
+            partial(eager_module, "Flax"),
+        )
+        compare("eager function, beside that module", eager_function, partial(eager_module, "Flax"))
+        compare(
+            "trace and compile a 50-layer gradient",
+            partial(compilation, "jaxbn"),
+            partial(compilation, "Flax"),
+        )
+
+
+if __name__ == "__main__":
+    main()

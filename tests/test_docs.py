@@ -1,0 +1,41 @@
+"""Runs the examples. The Python blocks of a page make one program."""
+
+import doctest
+import re
+from pathlib import Path
+
+import pytest
+
+import jaxbn
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+MARKS = {"nnx.md": pytest.mark.nnx, "porting.md": pytest.mark.peers}
+
+
+def program(page):
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S))
+
+
+@pytest.mark.parametrize(
+    "page", [pytest.param(p, id=p.name, marks=MARKS.get(p.name, ())) for p in PAGES if program(p)]
+)
+def test_page(page, request, tmp_path, monkeypatch):
+    if page.name == "nnx.md":
+        request.getfixturevalue("nnx")
+    monkeypatch.chdir(tmp_path)
+    exec(compile(program(page), page.name, "exec"), {"__name__": __name__})
+
+
+@pytest.mark.parametrize("public", [jaxbn.batch_norm, jaxbn.BatchNorm])
+def test_docstring(public):
+    test = doctest.DocTestParser().get_doctest(public.__doc__, {}, public.__name__, None, 0)
+    results = doctest.DocTestRunner().run(test)
+    assert results.attempted
+    assert not results.failed
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    targets = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
