@@ -5,6 +5,7 @@ import hashlib
 import http.client
 import os
 import tempfile
+import urllib.error
 import urllib.request
 import zlib
 from collections.abc import Mapping, Sequence
@@ -52,6 +53,10 @@ def _first_good_copy(name: str, digest: str, mirrors: Sequence[str]) -> bytes:
         try:
             with urllib.request.urlopen(f"{mirror}{name}.gz", timeout=30) as response:
                 content = gzip.GzipFile(fileobj=response).read(_LARGEST_FILE)
+        except urllib.error.HTTPError as response_error:
+            with response_error:
+                failures.append(f"{mirror}: status {response_error.code}")
+            continue
         except (OSError, EOFError, zlib.error, http.client.HTTPException) as error:
             failures.append(f"{mirror}: {error}")
             continue

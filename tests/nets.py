@@ -47,3 +47,15 @@ def scrambled(variables):
     ]
     positive = [getattr(path[-1], "key", None) in ("var", "count") for path, _ in leaves]
     return tree.unflatten(abs(a) if flag else a for a, flag in zip(drawn, positive, strict=True))
+
+
+def jitted_siblings(norm, stored):
+    """Three blocks that nn.jit takes for one."""
+
+    class Block(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return norm(stored, name="bn")(nn.Dense(x.shape[-1])(x))
+
+    jitted = nn.jit(Block)
+    return lambda _, x: jitted(name="head")(jitted(name="middle")(jitted(name="stem")(x)))

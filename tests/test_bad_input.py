@@ -35,6 +35,7 @@ GOOD = {"params": PARAMS, "state": STATE, "x": jnp.ones((4, 2, 2, 3)), "train": 
         ({"epsilon": -1}, "epsilon must be at least 0, got -1"),
         ({"convention": "caffe"}, "convention='caffe'.*'torch'"),
         ({"implementation": "cudnn"}, "implementation='cudnn'"),
+        ({"activation": jnp.ravel}, "activation must be elementwise"),
         ({"activation": "relu"}, "activation must be a function"),
         ({"mask": jnp.ones(4, bool)}, r"mask.reshape\(\(4, 1, 1, 1\)\)"),
         ({"mask": jnp.ones((3, 1, 1, 1), bool)}, "does not broadcast"),

@@ -9,7 +9,7 @@ import pytest
 import jaxbn
 from tests.accuracy import normal
 from tests.helpers import assert_close, assert_same, column
-from tests.nets import Net, both_layers, build, scrambled, two_layers
+from tests.nets import Net, both_layers, build, jitted_siblings, scrambled, two_layers
 
 X = normal((8, 3))
 
@@ -105,3 +105,25 @@ def test_finding_no_layer_is_an_error():
     ]:
         with pytest.raises(ValueError, match="no batch-norm layer"):
             call()
+
+
+@pytest.mark.parametrize("name", ["stem", "head"])
+def test_like_blocks_under_nn_jit_are_told_apart(name):
+    model = Net(jitted_siblings(nn.BatchNorm, stored=False))
+    variables = model.init(jax.random.key(0), X)
+    forward = jaxbn.freeze(
+        functools.partial(model.apply, mutable=["batch_stats"]), lambda path: path[0] == name
+    )
+    for call in (forward, forward, jax.jit(forward)):
+        stats = call(variables, X)[1]["batch_stats"]
+        assert [block for block in stats if (stats[block]["bn"]["var"] == 1).all()] == [name]
+
+
+def test_a_constraint_on_one_partition():
+    _, variables = build(two_layers(jaxbn.BatchNorm), X)
+    params = variables["params"]
+    optimizer = optax.masked(
+        jaxbn.constrain(variables, scale=jnp.zeros_like), jaxbn.param_mask(variables, is_first)
+    )
+    steps, _ = optimizer.update(params, optimizer.init(params), params)
+    assert_close(jnp.stack([steps[name]["scale"][0] for name in ("first", "second")]), [-1, 1])

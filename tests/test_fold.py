@@ -9,7 +9,7 @@ import pytest
 import jaxbn
 from tests.accuracy import normal
 from tests.helpers import assert_close, assert_same
-from tests.nets import Net, both_layers, build, scrambled, two_layers
+from tests.nets import Net, both_layers, build, jitted_siblings, scrambled, two_layers
 
 X = normal((4, 4, 4, 4))
 NORM = functools.partial(jaxbn.BatchNorm, True)
@@ -71,6 +71,7 @@ def scanned(_, x):
     [
         siamese,
         scanned,
+        jitted_siblings(jaxbn.BatchNorm, stored=True),
         lambda _, x: nn.remat(Net)(two_layers(nn.BatchNorm, True))(x),
         lambda _, x: nn.jit(Net)(two_layers(nn.BatchNorm, True))(x),
         lambda _, x: NORM(convention="keras", use_scale=False, activation=jax.nn.relu)(
@@ -113,7 +114,7 @@ def squashed_weights(_, x):
     def dot(x, kernel, *args, **kwargs):
         return jax.lax.dot_general(x, jnp.tanh(kernel), *args, **kwargs)
 
-    return NORM()(nn.Dense(4, dot_general=dot)(x))
+    return NORM()(nn.Dense(4, use_bias=False, dot_general=dot)(x))
 
 
 @pytest.mark.parametrize(
@@ -152,3 +153,19 @@ def test_one_pair():
     assert_close(X @ merged["kernel"] + merged["bias"], expected, 1e-4)
     with pytest.raises(ValueError, match="has 4 outputs"):
         jaxbn.fold_linear({"kernel": normal((3, 4))}, params, state, epsilon=1e-3)
+
+
+def test_a_dummy_example_still_checks_the_kernels():
+    forward, variables = build(squashed_weights, X)
+    with pytest.warns(UserWarning, match="changes the output"):
+        jaxbn.fold(forward, scrambled(variables), np.zeros_like(X))
+
+
+def test_a_forward_that_casts_its_params_and_returns_odd_outputs():
+    inner, variables = build(two_layers(nn.BatchNorm, True), X)
+
+    def forward(variables, x):
+        y = inner({**variables, "params": jax.tree.map(jnp.bfloat16, variables["params"])}, x)
+        return y.at[0].set(-jnp.inf), jax.random.key(0)
+
+    assert "batch_stats" not in jaxbn.fold(forward, scrambled(variables), X)[1]

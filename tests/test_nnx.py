@@ -41,3 +41,9 @@ def test_gradients_and_statistics_are_those_of_flax_s_layer(nnx):
         for model in (ours, theirs)
     ]
     assert_close(*results, 1e-4)
+
+
+def test_a_schedule_may_set_the_limits_of_renorm(nnx):
+    x, model = normal((8, 3)) + 9, jaxbn.nnx.BatchNorm(3, convention="flax")
+    model.renorm = jaxbn.Renorm(jnp.float32(1), jnp.float32(2))
+    assert_close(nnx.jit(lambda model: model(x).mean(0))(model), 2)

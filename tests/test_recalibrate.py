@@ -140,3 +140,22 @@ def test_errors():
             jaxbn.recalibrate(*arguments)
     with pytest.raises(ValueError, match="method='median'"):
         jaxbn.recalibrate(forward, variables, [], method="median")
+
+
+def test_every_replica_of_the_state_takes_the_batch():
+    x = normal((16, 2))
+    forward, variables = lone(example=x, axis_name="i")
+    replicas = jax.tree.map(lambda leaf: np.stack([leaf] * 4), variables)
+    result = jaxbn.recalibrate(jax.pmap(forward, "i"), replicas, [x.reshape(4, 4, 2)])
+    assert_close(moments(result)[1], np.stack([x.var(0, ddof=1)] * 4))
+    with pytest.raises(ValueError, match="give that vmap the name"):
+        jaxbn.recalibrate(jax.vmap(forward, (None, 0)), variables, [x.reshape(4, 4, 2)])
+
+
+def test_a_last_batch_that_ghost_size_does_not_divide_and_torch_s_count():
+    forward, variables = lone(ghost_size=2, convention="torch")
+    variables["batch_stats"]["bn"]["count"] += 5000
+    state = jaxbn.recalibrate(forward, variables, [column([1, 3]), column([1, 2, 3])])[
+        "batch_stats"
+    ]["bn"]
+    assert_close(jnp.concatenate([state["mean"], state["count"]]), [2, 5000])

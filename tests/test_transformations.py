@@ -186,3 +186,14 @@ def test_which_kernels_run():
     assert calls(accuracy.forward_and_backward, activation=jax.nn.relu) == everything
     assert calls(without_dx) == ["gradient_sums", "moments", "normalize"]
     assert calls(accuracy.forward_and_backward, implementation="xla") == []
+
+
+@pytest.mark.parametrize("train", [True, False])
+def test_the_backward_pass_transposes_to_the_forward_one(train, implementation):
+    case = accuracy.problem(normal((6, 2, 3)))
+    layer = layer_of(case, train, implementation=implementation, **OPTIONS["masked relu"])
+    point, direction = (case.params, case.x), (case.params, case.dy)
+    y, backward = jax.vjp(layer, *point)
+    assert_close(
+        jax.linear_transpose(backward, y)(direction)[0], jax.jvp(layer, point, direction)[1]
+    )

@@ -139,7 +139,10 @@ def prepare(
     y_dtype: DTypeLike | None = None,
     updating: bool = True,
 ) -> tuple[_step.Options, _step.Inputs, bool | Array]:
-    """Checks the arguments of `batch_norm`, and parts the static from the traced ones."""
+    """Checks the arguments of `batch_norm`, and parts the static from the traced ones.
+
+    Without `updating` the caller keeps no new state, and a batch of any size will do.
+    """
     rules = _conventions.lookup(convention)
     params, state = _checks.variables(params, state)
     x, train = _checks.array("x", x), _checks.flag("train", train)
@@ -156,7 +159,8 @@ def prepare(
     devices, ghost = _merge.Devices(), None
     if train is not False:
         devices = _checks.devices(axis_name, axis_index_groups)
-        ghost = ghost_size and _checks.ghost_size(ghost_size, x, features, train)
+        if ghost_size and (updating or x.shape[0] % ghost_size == 0):
+            ghost = _checks.ghost_size(ghost_size, x, features, train)
         if updating:
             _checks.updatable(state, x, cumulative=rate is None)
     # A traced train may well be False, and then one example is fine.

@@ -31,10 +31,10 @@ def keeps_count(layer: Any) -> bool:
     return _conventions.lookup(layer.convention).has_count or isinstance(layer.momentum, str)
 
 
-def initial_statistic(initializer: Any, like: Any, next_key: Callable[[], Array] | None) -> Array:
+def initial_value(initializer: Any, like: Any, next_key: Callable[[], Array]) -> Array:
     """Draws no key for the default values, which leaves other layers' keys as they are in Flax."""
     constant = initializer in (jax.nn.initializers.zeros, jax.nn.initializers.ones)
-    return initializer(None if constant or not next_key else next_key(), like.shape, like.dtype)
+    return initializer(None if constant else next_key(), like.shape, like.dtype)
 
 
 def output_dtype(dtype: Any, x: Array, params: Arrays) -> Any:

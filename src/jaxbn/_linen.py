@@ -69,6 +69,11 @@ class BatchNorm(nn.Module):
         train = _layer.is_training(
             nn.merge_param("use_running_average", self.use_running_average, use_running_average)
         )
+        if isinstance(self.activation, nn.Module):
+            raise TypeError(
+                f"activation must be a function, got the module {type(self.activation).__name__}; "
+                "apply it to the layer's output."
+            )
         x = _checks.array("x", x)
         shape = tuple(x.shape[axis] for axis in _checks.feature_axes(self.axis, x))
         params = {}
@@ -85,8 +90,6 @@ class BatchNorm(nn.Module):
         if self.is_initializing():
             # The example may be one value, of any batch size, and outside the mapped axis.
             keywords |= {"axis_name": None, "axis_index_groups": None, "updating": False}
-            if _checks.is_integer(self.ghost_size) and x.shape[0] % max(self.ghost_size or 1, 1):
-                keywords["ghost_size"] = None
         y, updated = _layer.apply(self.dtype, params, state, x, train, **keywords)
         if train is not False and not self.is_initializing():
             for name, variable in variables.items():
@@ -110,7 +113,7 @@ class BatchNorm(nn.Module):
 
         def create(initializer: Initializer, dtype: Dtype) -> Any:
             like = jax.ShapeDtypeStruct(shape, dtype)
-            return _layer.initial_statistic(initializer, like, lambda: self.make_rng("params"))
+            return _layer.initial_value(initializer, like, lambda: self.make_rng("params"))
 
         makers = {
             "mean": (self.mean_init, working_dtype(dtype)),

@@ -27,10 +27,12 @@ Tangents = Sequence[Array | None]
 # Turns two sums over this device's valid values into means over the batch.
 Average = Callable[[Array, Array], Sequence[Array]]
 
-_gradient_sums = Pass(_xla.gradient_sums, native="gradient_sums")
-_input_gradient = Pass(_xla.input_gradient, native="input_gradient")
-_read_dx = Pass(_xla.input_gradient_transposed, transpose=_input_gradient)
-_spread = Pass(_xla.gradient_sums_transposed, transpose=_gradient_sums)
+_gradient_sums: Pass = Pass(_xla.gradient_sums, "gradient_sums", transpose=lambda *a: _spread(*a))
+_input_gradient: Pass = Pass(
+    _xla.input_gradient, "input_gradient", transpose=lambda *a: _read_dx(*a)
+)
+_read_dx: Pass = Pass(_xla.input_gradient_transposed, transpose=_input_gradient)
+_spread: Pass = Pass(_xla.gradient_sums_transposed, transpose=_gradient_sums)
 
 
 def _moments_tangent(spec: Spec, arguments: Any, tangents: Any, outputs: Any) -> Tangents:
@@ -117,7 +119,13 @@ def normalize(
     @jax.checkpoint
     def recomputed(x: Array, mask: Array | None, frame: Frame) -> Array:
         y = run(spec._replace(y_dtype=dtype), x, mask, frame)
-        return (activation(y) if activation else y).astype(spec.y_dtype)
+        y = activation(y) if activation else y
+        if y.shape != x.shape:
+            raise ValueError(
+                f"activation must be elementwise, but turns shape {x.shape} into {y.shape}; "
+                "apply it to the output instead."
+            )
+        return y.astype(spec.y_dtype)
 
     return recomputed(x, mask, frame)
 

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxbn import _batch_norm, _layer
 from jaxbn._batch_norm import Momentum
-from jaxbn._types import Activation, AxisName, Implementation, Renorm
+from jaxbn._types import Activation, AxisName, Implementation, Renorm, working_dtype
 
 __all__ = ["BatchNorm"]
 
@@ -21,7 +21,7 @@ class BatchNorm(nnx.Module):
 
     The arguments are those of `jaxbn.BatchNorm`, after the size or shape of the features. `scale`
     and `bias` are `nnx.Param`s; `mean`, `var` and `count` are `nnx.BatchStat`s. `rngs` is needed
-    only by initializers that draw random numbers.
+    only by initializers other than `zeros` and `ones`.
     """
 
     def __init__(
@@ -53,21 +53,29 @@ class BatchNorm(nnx.Module):
         self.use_running_average, self.axis, self.dtype = use_running_average, axis, dtype
         self.momentum, self.epsilon, self.convention = momentum, epsilon, convention
         self.axis_name, self.axis_index_groups = axis_name, axis_index_groups
-        self.activation, self.ghost_size, self.renorm = activation, ghost_size, renorm
+        self.activation, self.ghost_size = activation, ghost_size
+        self.renorm = nnx.data(renorm)  # a schedule may set its limits to arrays
         self.implementation = implementation
         params, state = _batch_norm.init(num_features, dtype=param_dtype)
+        if dtype is not None and working_dtype(dtype).itemsize > 4:
+            state = _batch_norm.init(num_features, dtype=dtype)[1]
+
+        def next_key() -> Array:
+            if rngs is None:
+                raise ValueError(
+                    "rngs is None, but an initializer needs a key; pass nnx.Rngs(seed)."
+                )
+            return rngs.params()
 
         def make(initializer: Any, like: Array) -> Array:
-            return initializer(rngs.params() if rngs else None, like.shape, like.dtype)
+            if rngs is None:
+                return _layer.initial_value(initializer, like, next_key)
+            return initializer(next_key(), like.shape, like.dtype)  # draws as Flax's layer does
 
         self.scale = nnx.Param(make(scale_init, params["scale"])) if use_scale else nnx.data(None)
         self.bias = nnx.Param(make(bias_init, params["bias"])) if use_bias else nnx.data(None)
-        self.mean = nnx.BatchStat(
-            _layer.initial_statistic(mean_init, state["mean"], rngs and rngs.params)
-        )
-        self.var = nnx.BatchStat(
-            _layer.initial_statistic(var_init, state["var"], rngs and rngs.params)
-        )
+        self.mean = nnx.BatchStat(_layer.initial_value(mean_init, state["mean"], next_key))
+        self.var = nnx.BatchStat(_layer.initial_value(var_init, state["var"], next_key))
         self.count = nnx.BatchStat(state["count"]) if _layer.keeps_count(self) else nnx.data(None)
 
     def __call__(

@@ -54,7 +54,14 @@ def to_torch(params: Arrays, state: Arrays, prefix: str = "") -> dict[str, np.nd
     arrays = _arrays(params, state)
     if "bias" in arrays:
         arrays.setdefault("scale", np.ones_like(arrays["bias"]))
-    named = {label: arrays[name] for name, label in _TORCH_NAMES.items() if name in arrays}
+    named = {
+        # PyTorch cannot read NumPy's bfloat16, and float32 holds it exactly.
+        label: arrays[name].astype(np.float32)
+        if arrays[name].dtype == jnp.bfloat16
+        else arrays[name]
+        for name, label in _TORCH_NAMES.items()
+        if name in arrays
+    }
     named[_TORCH_COUNT] = np.array(np.round(np.max(arrays.get("count", 0))), np.int64)
     return {_dotted(prefix) + label: array for label, array in named.items()}
 

@@ -40,6 +40,8 @@ def fold_linear(
             f"layer_params has {list(layer_params)} but no 'kernel'; pass a Dense's or Conv's."
         )
     kernel = _checks.array("layer_params['kernel']", layer_params["kernel"])
+    if not jnp.issubdtype(kernel.dtype, jnp.inexact):
+        raise TypeError(f"layer_params['kernel'] is {kernel.dtype}; fold before quantizing it.")
     (axis,) = _checks.feature_axes(kernel_axis, kernel)
     own_bias = {"bias": layer_params["bias"]} if "bias" in layer_params else {}
     for name, tree in (("layer_params", own_bias), ("params", params), ("state", state)):
@@ -77,19 +79,20 @@ def fold(
     """
     trees.layer_paths(variables)
     found, left = pairs.find(forward, variables, example)
+    example = jax.tree.map(_varied, example)
     expected = _outputs(forward, variables, example)
-    if not all(np.isfinite(output).all() for output in expected):
-        raise ValueError(
-            "forward gives NaN or Inf on example, so nothing can be checked; use a real batch."
-        )
+    if not any(np.isfinite(output).any() for output in expected):
+        raise ValueError("forward gives no finite output on example to check; use a real batch.")
 
     def agrees(chosen: list[pairs.Pair]) -> bool:
         tolerance = _HALF_PRECISION_TOLERANCE if any(p.coarse for p in chosen) else _TOLERANCE
         outputs = _outputs(*_merge(forward, variables, chosen), example)
-        return all(
-            np.linalg.norm(got - want) <= tolerance * np.linalg.norm(want)
-            for got, want in zip(outputs, expected, strict=True)
-        )
+        for got, want in zip(outputs, expected, strict=True):
+            finite = np.isfinite(want)  # masked logits may well be -inf
+            gap = np.linalg.norm(got[finite] - want[finite])
+            if not gap <= tolerance * np.linalg.norm(want[finite]):
+                return False
+        return True
 
     if not agrees(found):
         # The trace cannot show everything, such as weights that are transformed before use.
@@ -106,11 +109,23 @@ def fold(
     return _merge(forward, variables, found)
 
 
+def _varied(leaf: Any) -> Any:
+    """Random values in place of a dummy array, such as zeros, which would hide the kernels."""
+    if np.size(leaf) > 1 and jnp.issubdtype(leaf.dtype, jnp.floating) and leaf.min() == leaf.max():
+        return np.random.default_rng(0).random(leaf.shape).astype(leaf.dtype)
+    return leaf
+
+
 def _outputs(forward: intercept.Forward, variables: trees.Variables, example: Any) -> list[Any]:
     def floats(variables: trees.Variables) -> list[Any]:
         # What `mutable` returns holds the statistics, which folding removes.
         leaves = jax.tree.leaves_with_path(forward(variables, example))
-        return [leaf for keys, leaf in leaves if "batch_stats" not in trees.names(keys)]
+        outputs = [leaf for keys, leaf in leaves if "batch_stats" not in trees.names(keys)]
+        return [
+            leaf
+            for leaf in outputs
+            if not jnp.issubdtype(jax.typeof(leaf).dtype, jax.dtypes.prng_key)
+        ]
 
     with jax.default_matmul_precision("highest"):
         return [np.asarray(leaf, np.complex128).ravel() for leaf in jax.jit(floats)(variables)]

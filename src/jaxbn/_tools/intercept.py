@@ -1,15 +1,17 @@
 """Steps into the layers of an unedited linen model."""
 
 import contextlib
-import contextvars
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
 from jax import Array
+from jax.extend.core import get_opaque_trace_state
 
 from jaxbn import _checks, _layer
 from jaxbn._linen import BatchNorm
@@ -19,7 +21,7 @@ Forward = Callable[[Variables, Any], Any]
 
 NO_LAYER = (
     "forward calls no batch-norm layer; it must apply a linen model that has jaxbn.BatchNorm or "
-    "flax.linen.BatchNorm layers."
+    "flax.linen.BatchNorm layers, not all of them frozen."
 )
 
 
@@ -77,13 +79,28 @@ class Call(NamedTuple):
 Handler = Callable[[Call, Callable[[], Array]], Array]
 
 _KINDS = (BatchNorm, nn.BatchNorm, nn.Dense, nn.Conv, nn.ConvTranspose)
-_handlers: contextvars.ContextVar[tuple[Handler, ...]] = contextvars.ContextVar(
-    "handlers", default=()
-)
+
+
+@dataclasses.dataclass(eq=False)
+class _Tool:
+    handler: Handler
+    met_transform: bool = False  # whether the model has layers inside nn.jit, nn.scan or the like
+
+
+class _Root(NamedTuple):
+    """The outermost module call."""
+
+    trace: Any
+    keys: contextlib.ExitStack
+
+
+_tools: ContextVar[tuple[_Tool, ...]] = ContextVar("tools", default=())
+_root: ContextVar[_Root | None] = ContextVar("root", default=None)
 
 
 @functools.cache
 def _trace_key() -> Any:
+    """A part of the key under which every jit caches its traces."""
     return jax.make_user_context(())
 
 
@@ -94,40 +111,56 @@ def intercepted(forward: Forward, handler: Handler) -> Callable[..., Any]:
             "forward must be a function (variables, batch) around model.apply, "
             f"got {type(forward).__name__}."
         )
-    trace_key, token = _trace_key(), object()
-
-    @contextlib.contextmanager
-    def installed() -> Iterator[None]:
-        outer = _handlers.get()
-        reset = _handlers.set((*outer, handler))
-        try:
-            # A jit inside forward must not share its traces with plain calls.
-            with (
-                trace_key((*trace_key.value, token)),
-                contextlib.nullcontext() if outer else nn.intercept_methods(_dispatch),
-            ):
-                yield
-        finally:
-            _handlers.reset(reset)
+    trace_key, tool, token = _trace_key(), _Tool(handler), object()
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        with installed():
+        outer = _tools.get()
+        with (
+            _setting(_tools, (*outer, tool)),
+            trace_key((trace_key.value, token)),  # a jit in forward must not reuse a plain trace
+            contextlib.nullcontext() if outer else nn.intercept_methods(_intercept),
+        ):
             return forward(*args, **kwargs)
 
     return run
 
 
-def _dispatch(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+def _intercept(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+    # Like modules under nn.jit share one trace whatever their paths, while a handler may treat
+    # them differently. So the key changes after each layer that is inside a transform.
+    root, tools = _root.get(), _tools.get()
+    if root is None:
+        with contextlib.ExitStack() as keys, _setting(_root, _Root(get_opaque_trace_state(), keys)):
+            if any(tool.met_transform for tool in tools):
+                keys.enter_context(_trace_key()(object()))
+            return _intercept(method, args, kwargs, context)
+
+    call, proceed = _recognize(context, args, kwargs), functools.partial(method, *args, **kwargs)
+    if call is None:
+        return proceed()
+    if get_opaque_trace_state() != root.trace:
+        root.keys.enter_context(_trace_key()(object()))
+        for tool in tools:
+            tool.met_transform = True
+    for tool in tools:
+        proceed = functools.partial(tool.handler, call, proceed)
+    return proceed()
+
+
+def _recognize(context: Any, args: Any, kwargs: Any) -> Call | None:
     layer, function = context.module, inspect.unwrap(context.orig_method.func)
-    proceed = functools.partial(method, *args, **kwargs)
     for kind in _KINDS:
         # Comparing functions passes over a subclass's own __call__, and catches its super call.
-        if isinstance(layer, kind) and function is inspect.unwrap(kind.__call__):
-            if not layer.is_initializing():
-                call = Call(
-                    layer, kind, inspect.signature(function).bind(layer, *args, **kwargs).arguments
-                )
-                for handler in _handlers.get():
-                    proceed = functools.partial(handler, call, proceed)
-            break
-    return proceed()
+        if function is inspect.unwrap(kind.__call__) and not layer.is_initializing():
+            bound = inspect.signature(function).bind(layer, *args, **kwargs)
+            return Call(layer, kind, bound.arguments)
+    return None
+
+
+@contextlib.contextmanager
+def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    reset = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(reset)

@@ -25,7 +25,7 @@ class Pair(NamedTuple):
     epsilon: float
     kernel_axis: int  # that of the output features
     stacked: int  # leading axes that nn.scan or nn.vmap gave the variables
-    coarse: bool  # whether the layers compute in half precision
+    coarse: bool  # whether the model has layers in half precision
 
 
 class _Site(NamedTuple):
@@ -44,7 +44,7 @@ def find(
 ) -> tuple[list[Pair], dict[Path, str]]:
     """The pairs that can be merged, and for each other batch norm the reason why not."""
     sites: list[_Site] = []
-    coarse = set()
+    dtypes: set[Any] = set()
 
     def handler(call: intercept.Call, proceed: Callable[[], Array]) -> Array:
         mark = f"{_MARK}{len(sites)}"
@@ -56,15 +56,14 @@ def find(
         else:
             sites.append(_linear_site(call))
             output = checkpoint_name(proceed(), mark)
-        if output.dtype.itemsize < 4:
-            coarse.add(call.layer.path)
+        dtypes.update(a.dtype for a in (output, *call.stored("params", "kernel").values()))
         return output
 
     run = intercept.intercepted(forward, handler)
     trace = jax.make_jaxpr(lambda variables: run(variables, example))(variables).jaxpr
     if not any(site.is_norm for site in sites):
         raise ValueError(intercept.NO_LAYER)
-    marks = list(_marks(trace))
+    marks, coarse = list(_marks(trace)), any(dtype.itemsize < 4 for dtype in dtypes)
     reads: collections.Counter[Path] = collections.Counter()
     for (keys, _), variable in zip(jax.tree.leaves_with_path(variables), trace.invars, strict=True):
         reads[trees.names(keys)] += _reads(trace, variable)
@@ -102,9 +101,7 @@ def find(
         vectors = [*state.values(), *trees.entries(variables, "params", norm).values()]
         if any(vector.shape[:-1] != stack for vector in vectors):
             return f"it is not stacked as {name} is"
-        return Pair(
-            site.path, norm, calls[0][0].epsilon, site.kernel_axis, len(stack), bool(coarse)
-        )
+        return Pair(site.path, norm, calls[0][0].epsilon, site.kernel_axis, len(stack), coarse)
 
     verdicts = {path: pair_for(path) for path in dict.fromkeys(s.path for s in sites if s.is_norm)}
     pairs = [verdict for verdict in verdicts.values() if isinstance(verdict, Pair)]
@@ -153,12 +150,15 @@ def _marks(trace: core.Jaxpr) -> Iterator[tuple[int, Any, int]]:
 
 
 def _reads(trace: core.Jaxpr, variable: Any) -> int:
-    """How many operations read the variable, looking inside jit, remat and scan."""
+    """How many operations read the variable, looking through casts and inside jit and scan."""
     count = 0
     for step in trace.eqns:
         for position in (i for i, operand in enumerate(step.invars) if operand is variable):
             inner = [
                 j for j in core.jaxprs_in_params(step.params) if len(j.invars) == len(step.invars)
             ]
-            count += sum(_reads(j, j.invars[position]) for j in inner) if inner else 1
+            if step.primitive.name in ("convert_element_type", "stop_gradient"):
+                count += _reads(trace, step.outvars[0])
+            else:
+                count += sum(_reads(j, j.invars[position]) for j in inner) if inner else 1
     return count

@@ -60,9 +60,10 @@ def constrain(
     def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
         if params is None:
             raise ValueError("constrain needs params; call optimizer.update(grads, state, params).")
-        if rules.keys() - {trees.names(keys) for keys, _ in jax.tree.leaves_with_path(params)}:
+        paths = (trees.names(keys) for keys, _ in jax.tree.leaves_with_path(params))
+        if rules and rules.keys().isdisjoint(paths):
             raise ValueError(
-                "params lacks layers that constrain was made for; pass variables['params']."
+                "params has no layer that constrain was made for; pass variables['params']."
             )
         return jax.tree.map_with_path(project, updates, params), state
 

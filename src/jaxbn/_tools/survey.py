@@ -4,6 +4,7 @@ Each feature gets a number, which is stored beside its statistics. It travels wi
 `nn.scan` and `nn.vmap`, so the layer can tell the host which features its moments belong to.
 """
 
+import functools
 import sys
 import threading
 import time
@@ -16,6 +17,7 @@ import numpy as np
 from jax import Array
 
 from jaxbn import _layer, _step
+from jaxbn._conventions import Convention
 from jaxbn._tools import intercept, trees
 from jaxbn._types import Moments, is_complex
 
@@ -51,8 +53,8 @@ class Survey:
         """The weighted mean of the batches' unbiased variances; NaN where no batch has one."""
         return self._var_sum / np.where(self._var_weight > 0, self._var_weight, np.nan)
 
-    def record(self, is_first: Any, slots: Any, batch: Moments, settings: dict[str, Any]) -> None:
-        if not is_first:  # synchronized devices all report the same batch
+    def record(self, slots: Any, is_new: Any, batch: Moments, settings: dict[str, Any]) -> None:
+        if not is_new:
             return
         slots = np.asarray(slots)
         size, var = (np.asarray(value, np.float64) for value in (batch.size, batch.var))
@@ -80,9 +82,7 @@ def survey(
 ) -> Survey:
     """Runs `forward` on each batch, with every layer normalizing by the batch's own statistics."""
     result = Survey(variables)
-    numbered = trees.edited(
-        variables, {("batch_stats", *path, _SLOTS): slots for path, slots in result.slots.items()}
-    )
+    numbers = {("batch_stats", *path, _SLOTS): slots[None] for path, slots in result.slots.items()}
     layers = set()
 
     def handler(call: intercept.Call, proceed: Callable[[], Array]) -> Array:
@@ -95,18 +95,21 @@ def survey(
     run = intercept.intercepted(forward, handler)
 
     @jax.jit
-    def visit(variables: trees.Variables, batch: Any) -> None:
-        run(variables, batch)
+    def visit(variables: trees.Variables, numbers: Any, batch: Any) -> None:
+        def numbered(numbers: Any) -> None:
+            run(trees.edited(variables, numbers), batch)
+
+        jax.vmap(numbered)(numbers)  # over one item; see _reporter
 
     for batch in _with_progress(batches):
         if not all(
             getattr(leaf, "is_fully_addressable", True)
-            for leaf in jax.tree.leaves((numbered, batch))
+            for leaf in jax.tree.leaves((variables, batch))
         ):
             raise ValueError(
                 "variables or batches span several processes; give each process its own copies."
             )
-        visit(numbered, batch)
+        visit(variables, numbers, batch)
         jax.effects_barrier()
         if not layers:
             raise ValueError(intercept.NO_LAYER)
@@ -116,27 +119,62 @@ def survey(
 
 
 def _measure(call: intercept.Call, slots: Array, result: Survey) -> Array:
+    if slots.dtype != jnp.int32:
+        raise ValueError(f"forward casts batch_stats to {slots.dtype}; cast only the params.")
     # Renormalization would lean on the stored statistics, which are in question.
     keywords, params, x = call.keywords | {"renorm": None}, call.params, call.arguments["x"]
-    if not _is_bound(keywords["axis_name"]):
+    unbound = None if _is_bound(keywords["axis_name"]) else keywords["axis_name"]
+    if unbound is not None:
         keywords |= {"axis_name": None, "axis_index_groups": None}
     options, inputs, _ = _layer.prepare(
         call.layer.dtype, params, call.state, x, True, updating=False, **keywords
     )
     y, batch = _step.normalize_by_batch(options, inputs)
     if batch is not None:
-        rate = (
-            inputs.rate if options.convention.corrected_start and inputs.rate is not None else 0.0
+        devices, slot = options.devices, slots.min()
+        # Synchronized devices all have the same batch, which each copy of the state takes once.
+        is_new = devices.is_first() | (
+            slot != devices.sum(jnp.where(devices.is_first(), slot, 0))[0]
         )
-        ghosts = options.ghost_size and x.shape[0] // options.ghost_size * options.devices.size
+        ghosts = options.ghost_size and x.shape[0] // options.ghost_size * devices.size
         settings = {
             "epsilon": inputs.epsilon,
-            "warm_count": jnp.where(rate > 0, 1 / jnp.asarray(rate), 0),
+            "warm_count": _warm_count(options.convention, inputs),
             "ghosts": ghosts or 1,
             "scale_size": jnp.abs(params.get("scale", 1.0)),
         }
-        jax.debug.callback(result.record, options.devices.is_first(), slots, batch, settings)
+        _reporter(result, unbound)(slots, is_new, batch, settings)
     return y.astype(_layer.output_dtype(call.layer.dtype, x, params))
+
+
+def _reporter(result: Survey, unbound: Any) -> Callable[..., Any]:
+    """A call to `result.record` that turns into one only under vmap, which `survey` applies.
+
+    Until then it has no effect. `nn.scan` refuses a body that has one while it first traces it.
+    """
+    report = jax.custom_batching.custom_vmap(lambda *values: ())
+
+    @report.def_vmap
+    def send(size: int, mapped: list[Any], *values: Any) -> Any:
+        if unbound is not None and not mapped[0]:
+            raise ValueError(
+                f"forward maps the model over an axis that is not its axis_name={unbound!r}, so "
+                "each example would be a batch; give that vmap the name."
+            )
+        axes = jax.tree.map(lambda flag: 0 if flag else None, tuple(mapped))
+        jax.vmap(functools.partial(jax.debug.callback, result.record), axes)(*values)
+        return (), ()
+
+    return report
+
+
+def _warm_count(convention: Convention, inputs: _step.Inputs) -> Any:
+    """The least count with which training goes on as from a long run."""
+    if inputs.rate is None:
+        return 0.0
+    if not convention.corrected_start:
+        return inputs.state.get("count", 0.0)
+    return jnp.where(inputs.rate > 0, 1 / jnp.asarray(inputs.rate), 0)
 
 
 def _is_bound(axis_name: Any) -> bool:
