@@ -119,3 +119,10 @@ def test_inference_on_one_example(shape, implementation):
     x = normal(shape)
     y, _ = step(x, False, state, implementation=implementation)
     assert_close(y, (x - [1, 2, 3]) / np.sqrt(np.array([4, 0, 1]) + 1e-5))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_constant_feature_in_half_precision(dtype, implementation):
+    y, state = step(jnp.full((1_000_003, 2), 1000.1, dtype), implementation=implementation)
+    assert not y.any()
+    assert not state["var"].any()

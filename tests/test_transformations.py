@@ -197,3 +197,15 @@ def test_the_backward_pass_transposes_to_the_forward_one(train, implementation):
     assert_close(
         jax.linear_transpose(backward, y)(direction)[0], jax.jvp(layer, point, direction)[1]
     )
+
+
+def with_traced_train(layer):
+    return lambda params, state, x, mask: jaxbn.batch_norm(params, state, x, x[0, 0] < 1e9)
+
+
+@pytest.mark.usefixtures("kernels")
+@pytest.mark.parametrize("wrap", [jax.jit, jax.checkpoint, scanned, with_traced_train])
+def test_the_unused_tangents_of_the_statistics_cost_no_pass(wrap):
+    function = functools.partial(accuracy.forward_and_backward, wrap(accuracy.layer_with()))
+    calls = kernel_calls(compiled(function, *accuracy.problem(normal((256, 32)))))
+    assert calls.count("input_gradient") == calls.count("gradient_sums") == 1
