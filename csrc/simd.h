@@ -70,7 +70,9 @@ JAXBN_INLINE V Read(const T* from, int lanes) {
   return Read<V>(&bytes, Full{});
 #else
   V v{};
-  for (int i = 0; i < lanes; ++i) std::memcpy(reinterpret_cast<T*>(&v) + i, from + i, sizeof(T));
+  for (int i = 0; i < lanes && i < int(sizeof v / sizeof(T)); ++i) {
+    std::memcpy(reinterpret_cast<T*>(&v) + i, from + i, sizeof(T));
+  }
   return v;
 #endif
 }
@@ -85,7 +87,9 @@ JAXBN_INLINE void Write(T* to, V v, int lanes) {
     _mm256_mask_storeu_epi8(to, bytes, (__m256i)v);
   }
 #else
-  for (int i = 0; i < lanes; ++i) std::memcpy(to + i, reinterpret_cast<T*>(&v) + i, sizeof(T));
+  for (int i = 0; i < lanes && i < int(sizeof v / sizeof(T)); ++i) {
+    std::memcpy(to + i, reinterpret_cast<T*>(&v) + i, sizeof(T));
+  }
 #endif
 }
 
@@ -107,15 +111,14 @@ JAXBN_INLINE Shorts Truncate(Words v) {
 #endif
 }
 
+// The return type is deduced, since Clang refuses even to consider a Vec<BF16>.
 template <class T, class N>
-JAXBN_INLINE Vec<T> Load(const T* from, N lanes) {
+JAXBN_INLINE auto Load(const T* from, N lanes) {
   return Read<Vec<T>>(from, lanes);
 }
 
-template <class T>
-JAXBN_INLINE Vec<T> Narrow(Vec<T> v, T) {
-  return v;
-}
+JAXBN_INLINE Floats Narrow(Floats v, float) { return v; }
+JAXBN_INLINE Doubles Narrow(Doubles v, double) { return v; }
 
 template <class N>
 JAXBN_INLINE Floats Load(const BF16* from, N lanes) {
