@@ -17,7 +17,6 @@ constexpr int64_t kMaxTileWidth = 512;
 constexpr int64_t kMinRows = 384;        // keeps partial sums small beside x
 constexpr int64_t kMinRowValues = 2048;  // that a tile takes from a row of planes
 constexpr int64_t kMaxRowBlocks = 128;
-constexpr int64_t kCacheLine = 64;
 constexpr int64_t kStreamBytes = 6000000;  // a larger output would push x out of the cache
 
 std::atomic<const InstructionSet*> selected{&portable};

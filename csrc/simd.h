@@ -122,7 +122,14 @@ JAXBN_INLINE Doubles Narrow(Doubles v, double) { return v; }
 
 template <class N>
 JAXBN_INLINE Floats Load(const BF16* from, N lanes) {
-  return (Floats)(Extend(Read<Shorts>(from, lanes)) << 16);
+  const Shorts raw = Read<Shorts>(from, lanes);
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  // The broadcast is part of the load, which leaves one shuffle.
+  const Words places = Words{0, 1, 2, 3, 4, 5, 6, 7} * 0x02020000 + 0x01008080;
+  return (Floats)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256((__m128i)raw), (__m256i)places);
+#else
+  return (Floats)(Extend(raw) << 16);
+#endif
 }
 
 JAXBN_INLINE Shorts Narrow(Floats v, BF16) {
@@ -131,7 +138,14 @@ JAXBN_INLINE Shorts Narrow(Floats v, BF16) {
 #else
   const Words bits = (Words)v;
   const Words nearest_even = bits + 0x7fff + (bits >> 16 & 1);
-  return Truncate((v == v ? nearest_even : bits) >> 16);
+  const Words rounded = v == v ? nearest_even : bits;
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  const __m256i halves =
+      _mm256_shuffle_epi8((__m256i)rounded, _mm256_set1_epi64x(0x0f0e0b0a07060302));
+  return (Shorts)_mm256_castsi256_si128(_mm256_permute4x64_epi64(halves, 8));
+#else
+  return Truncate(rounded >> 16);
+#endif
 #endif
 }
 

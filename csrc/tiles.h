@@ -13,6 +13,7 @@ enum Vector { kShift, kRemainder, kInvStd, kScale, kBias, kConstant, kSlope, kVe
 
 constexpr int kSumCount = 3;
 constexpr int kMaxLanes = 16;
+constexpr int kCacheLine = 64;
 
 // A rectangle of work. Value (row, feature, i) is at row * row_stride + feature * inner + i.
 struct Tile {

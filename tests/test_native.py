@@ -17,6 +17,9 @@ from tests.helpers import assert_close, assert_same, check, step
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
+# Outputs this large are written around the cache.
+STREAMED_SHAPES = [(12_345, 256, 1), (1467, 2048, 1), (47, 1000, 64)]
+
 
 @pytest.fixture
 def instruction_sets(kernels):
@@ -29,7 +32,8 @@ def instruction_sets(kernels):
 @pytest.mark.parametrize("dtype", accuracy.TOLERANCE)
 @pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.parametrize(
-    "shape", [(1031, 3, 1), (150, 4099, 1), (37, 70, 49), (2, 2, 70_001), (12_345, 256, 1)]
+    "shape",
+    [(1031, 3, 1), (150, 4099, 1), (70, 59, 1), (37, 70, 49), (2, 2, 70_001), *STREAMED_SHAPES],
 )
 def test_every_instruction_set(shape, masked, dtype, instruction_sets):
     with jax.enable_x64(dtype == "float64"):
