@@ -68,6 +68,19 @@ JAXBN_INLINE V Read(const T* from, int lanes) {
 #ifdef __AVX512F__
   const __m512i bytes = _mm512_maskz_loadu_epi8((1ull << lanes * sizeof(T)) - 1, from);
   return Read<V>(&bytes, Full{});
+#elif defined(__AVX2__)
+  // Whole words come by a masked load, and the last one to three bytes are put beside them.
+  const uint32_t bytes = lanes * sizeof(T);
+  const Words word = {0, 1, 2, 3, 4, 5, 6, 7};
+  Words v = (Words)_mm256_maskload_epi32((const int*)from, (__m256i)(word < bytes / 4));
+  if constexpr (sizeof(T) < 4) {
+    uint32_t rest = 0;
+    for (int i = 1; i <= int(bytes % 4 / sizeof(T)); ++i) {
+      rest = rest << 8 * sizeof(T) | uint32_t(from[lanes - i]);
+    }
+    v |= (Words)(word == bytes / 4) & rest;
+  }
+  return Read<V>(&v, Full{});
 #else
   V v{};
   for (int i = 0; i < lanes && i < int(sizeof v / sizeof(T)); ++i) {
@@ -87,8 +100,11 @@ JAXBN_INLINE void Write(T* to, V v, int lanes) {
     _mm256_mask_storeu_epi8(to, bytes, (__m256i)v);
   }
 #else
-  for (int i = 0; i < lanes && i < int(sizeof v / sizeof(T)); ++i) {
-    std::memcpy(to + i, reinterpret_cast<T*>(&v) + i, sizeof(T));
+  // In pieces of fixed sizes, since masked stores are slow on AMD processors.
+#pragma GCC unroll 4
+  for (int piece = sizeof v / sizeof(T) / 2; piece > 0; piece /= 2) {
+    const int at = lanes & (sizeof v / sizeof(T) - 2 * piece);
+    if (lanes & piece) std::memcpy(to + at, reinterpret_cast<T*>(&v) + at, piece * sizeof(T));
   }
 #endif
 }
@@ -209,6 +225,10 @@ JAXBN_INLINE Flags<T> LoadFlags(const uint8_t* from, N lanes) {
   const auto bytes = Read<typename VectorOf<uint8_t, kLanes<T>>::type>(from, lanes);
 #ifdef __AVX512F__
   if constexpr (sizeof(T) == 4) return (Words)_mm512_maskz_cvtepu8_epi32(-1, (__m128i)bytes) != 0;
+#elif defined(__AVX2__)
+  if constexpr (sizeof(T) == 4) {
+    return (Words)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128((int64_t)bytes)) != 0;
+  }
 #endif
   return __builtin_convertvector(bytes, Flags<T>) != 0;
 }

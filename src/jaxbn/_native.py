@@ -76,7 +76,9 @@ def is_faster(spec: Spec, x: Array, mask: Array | None) -> bool:
     """Whether the kernel beats XLA, as `benchmarks.cliffs` finds."""
     if not spec.batch_stats and x.dtype.itemsize > 2:
         return False  # a lone map, which XLA fuses with its neighbours
-    return _layout(spec, x, mask).in_order and values_per_feature(x, spec.axes) > 1
+    layout = _layout(spec, x, mask)
+    # With ghost batches of 2 most work is on per-feature vectors, which XLA fuses.
+    return layout.in_order and values_per_feature(x, spec.axes) > (2 if layout.groups else 1)
 
 
 def run(name: str, spec: Spec, x: Array, mask: Array | None, *operands: Any) -> list[Array]:
