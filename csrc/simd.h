@@ -110,10 +110,8 @@ JAXBN_INLINE void Write(T* to, V v, int lanes) {
 }
 
 JAXBN_INLINE Words Extend(Shorts v) {
-#if defined(__AVX512F__)
+#ifdef __AVX512F__
   return (Words)_mm512_maskz_cvtepu16_epi32(-1, (__m256i)v);
-#elif defined(__AVX2__)
-  return (Words)_mm256_cvtepu16_epi32((__m128i)v);
 #else
   return __builtin_convertvector(v, Words);
 #endif

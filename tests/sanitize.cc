@@ -78,7 +78,7 @@ int main() {
       RunAllPasses(groups, outer, features, inner);
       ++shapes;
     }
-    for (int repeat = 0; repeat < 2; ++repeat) {  // these stream their output
+    for (int repeat = 0; repeat < 3; ++repeat) {  // these stream their output
       RunAllPasses(1, 50001, 64, 1);
       RunAllPasses(1, 1467, 2048, 1);
       RunAllPasses(1, 47, 1000, 64);

@@ -77,7 +77,7 @@ def is_faster(spec: Spec, x: Array, mask: Array | None) -> bool:
     if not spec.batch_stats and x.dtype.itemsize > 2:
         return False  # a lone map, which XLA fuses with its neighbours
     layout = _layout(spec, x, mask)
-    # With ghost batches of 2 most work is on per-feature vectors, which XLA fuses.
+    # With ghost or vmapped batches of 2 most work is on per-feature vectors, which XLA fuses.
     return layout.in_order and values_per_feature(x, spec.axes) > (2 if layout.groups else 1)
 
 
