@@ -1,7 +1,7 @@
 """The pure function, and the parameters and state that it takes."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,10 +11,9 @@ from jax import Array
 from jax.experimental.jet import JetTracer
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxbn._core import block, checks, conventions, merge, step
+from jaxbn._core import checks, conventions, dispatch, merge, step
 from jaxbn._core.options import Activation, AxisName, Implementation, Momentum, Options, Renorm
-from jaxbn._passes.epilogue import Epilogue, recognize
-from jaxbn._passes.products import Linear
+from jaxbn._passes.epilogue import recognize
 from jaxbn._passes.types import (
     Arrays,
     is_traced,
@@ -120,7 +119,7 @@ def batch_norm(
     x = checks.array("x", x)
     if kernel is not None:
         x, linear = linears.call(functools.partial(_times, checks.kernel(kernel, x)), x)
-    y, new_state = run(
+    y, new_state = dispatch.run(
         *prepare(options, params, state, x, train, mask=mask, residual=residual), linear
     )
     container: Any = type(state)
@@ -201,32 +200,3 @@ def prepare(
         if mask is not None:  # NaN or Inf in the padding counts for nothing here too
             residual = jnp.where(mask | jnp.isfinite(residual), residual, 0)
     return plan, step.Inputs(params, state, x, mask, residual, rate, epsilon, renorm), train
-
-
-def run(
-    plan: step.Plan, inputs: step.Inputs, train: bool | Array, linear: Linear | None = None
-) -> tuple[Array, Arrays]:
-    """y and the new state. `linear` is the layer that makes `inputs.x`, if it is known."""
-
-    def call(function: Callable[..., Any], *operands: Any) -> Any:
-        # Another activation may close over tracers or be a new lambda each time: no cache key.
-        cached = isinstance(plan.activation, Epilogue)
-        return (_traced_once(function) if cached else function)(plan, *operands)
-
-    with jax.named_scope("batch_norm"):
-        if not isinstance(train, bool):
-            return call(step.train_if, inputs, train)
-        steps: Any
-        if linear and block.takes(plan, inputs, linear, train):
-            steps, operands = block, [inputs._replace(x=None), linear]
-        else:
-            steps, operands = step, [inputs]
-        return (
-            call(steps.train, *operands) if train else (call(steps.infer, *operands), inputs.state)
-        )
-
-
-@functools.cache
-def _traced_once(function: Callable[..., Any]) -> Callable[..., Any]:
-    """One trace serves every layer of the same shape, and an eager call is one dispatch."""
-    return jax.jit(function, static_argnums=0, inline=True)
