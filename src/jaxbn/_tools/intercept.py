@@ -21,6 +21,8 @@ _CALLS = [inspect.unwrap(kind.__call__) for kind in (linen.BatchNorm, nn.BatchNo
 _MARK = "jaxbn_mark"
 
 _tools: ContextVar[tuple["Edited", ...]] = ContextVar("tools", default=())
+# A part of the key under which every jit caches its traces. Making it later would void them.
+_trace_key = jax.make_user_context(())
 _inside: ContextVar[bool] = ContextVar("inside", default=False)
 
 
@@ -58,10 +60,10 @@ class Edited:
 
     def under(self, key: Any, /, *args: Any, **kwargs: Any) -> Any:
         """The key keeps a `jit` in `forward` from reusing a trace that was edited otherwise."""
-        outer, trace_key = _tools.get(), _trace_key()
+        outer = _tools.get()
         with (
             _setting(_tools, (*outer, self)),
-            trace_key((trace_key.value, key)),
+            _trace_key((_trace_key.value, key)),
             contextlib.nullcontext() if outer else nn.intercept_methods(_intercept),
         ):
             return self.forward(*args, **kwargs)
@@ -98,12 +100,6 @@ def refuse_nnx(*values: Any) -> None:
         and not any(isinstance(part, nn.Module) for part in parts)
     ):
         raise TypeError("This tool is for linen; give an NNX model to its namesake in jaxbn.nnx.")
-
-
-@functools.cache
-def _trace_key() -> Any:
-    """A part of the key under which every jit caches its traces."""
-    return jax.make_user_context(())
 
 
 def _intercept(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
