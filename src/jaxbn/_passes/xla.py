@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxbn._passes.epilogue import reads_its_input
+from jaxbn._passes.epilogue import IDENTITY
 from jaxbn._passes.types import (
     Estimate,
     Point,
@@ -65,9 +65,9 @@ def gradient_sums_transposed(spec: Spec, at: Point, factors: Sums) -> Array:
 
 
 def input_gradient(spec: Spec, at: Point, pull: Pull) -> Array:
-    if not spec.on_cpu and reads_its_input(spec.epilogue):
-        # Or the GPU compiler would share the gated dy with the sums, and write it out in float32.
-        at = at._replace(frame=jax.lax.optimization_barrier(at.frame))
+    if not spec.on_cpu and spec.epilogue != IDENTITY:
+        # Or the GPU compiler would share the gated dy with the sums, and write it out.
+        at = at._replace(frame=at.frame._replace(bias=jax.lax.optimization_barrier(at.frame.bias)))
     dx = _direct(spec, at, pull.dy)
     if spec.batch_stats:
         dx += where(at.mask, _standardize(at) * pull.slope + pull.constant)
