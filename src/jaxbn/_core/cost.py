@@ -73,7 +73,7 @@ class Machine(NamedTuple):
 # Fitted on two Zen 3 cores. The native kernel leaves little to spare, and nothing in half
 # precision, where XLA writes each product out in single.
 _CPU = Costs(
-    spared={"free": 2, "smooth": 2, "relu": -2, "other": -2},
+    spared={"free": 2, "smooth": -2, "relu": -2, "other": -2},
     added=12,
     per_byte=5e-11,
     per_flop=6e-12,
@@ -82,20 +82,21 @@ _CPU = Costs(
 CPU = Machine({4: _CPU, 8: _CPU._replace(per_flop=12e-12)})
 
 # Counted in the compiler's plans. By a fit to timings of whole networks, a kernel takes 5.1 µs and
-# a conditional 43. The form also spares memory, for which it may lose 12 µs: 4% of such a block.
-_KERNEL, _CONDITIONAL, _ALLOWED = 5.1e-6, 43e-6, 12e-6
+# a conditional 43. The form also spares memory, for which it may lose 4% of a block's time: a
+# kernel, and most of a pass over z.
+_KERNEL, _CONDITIONAL = 5.1e-6, 43e-6
 _HALF = Costs(
-    spared={"free": 7, "relu": 5, "other": 3, "smooth": 3},
+    spared={"free": 7, "relu": 5, "other": 3, "smooth": 2},
     added=5,
     per_byte=0.27e-12,
     per_flop=0,  # its products are limited by memory, and counted as passes
-    fixed=9 * _KERNEL + _CONDITIONAL - _ALLOWED,
+    fixed=9 * _KERNEL + _CONDITIONAL - 12e-6,
     for_mask=_CONDITIONAL,
     even_rows=EVEN_ROWS,
     even_channels=8,
 )
 _SINGLE = _HALF._replace(
-    spared={"free": 6, "relu": 4, "other": 2, "smooth": 2},
+    spared={"free": 6, "relu": 4, "other": 2, "smooth": 1},
     added=7,
     fixed=_HALF.fixed + 8 * _KERNEL,
     even_channels=4,

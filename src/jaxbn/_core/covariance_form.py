@@ -15,7 +15,7 @@ from jax import Array
 from jaxbn._core import step
 from jaxbn._passes import block_derivatives as passes
 from jaxbn._passes import centering, derivatives, remat, sharding, xla
-from jaxbn._passes.epilogue import IDENTITY, reads_its_input
+from jaxbn._passes.epilogue import IDENTITY, Epilogue
 from jaxbn._passes.products import Linear
 from jaxbn._passes.through_z import Block, Summary
 from jaxbn._passes.types import Arrays, Moments, Point, Spec, working_dtype
@@ -30,8 +30,8 @@ def train(plan: step.Plan, inputs: step.Inputs, layer: Linear) -> tuple[Array, A
         offset = jax.lax.stop_gradient(offset)
     (at,) = sharding.vary_alike(Block(x, mask, kernel, offset, None, None))  # type: ignore[arg-type]
 
-    # The forward pass ends with the activation, unless the backward pass needs its input.
-    ending: Any = IDENTITY if reads_its_input(plan.activation) else plan.activation
+    # Any other activation may close over tracers, and needs JAX's own derivative.
+    ending = plan.activation if isinstance(plan.activation, Epilogue) else IDENTITY
     spec_of_ending = spec._replace(epilogue=ending)
     y, summary, merged = remat.kept(
         _forward(plan, spec_of_ending, *jax.lax.stop_gradient((inputs, at)))
@@ -42,7 +42,7 @@ def train(plan: step.Plan, inputs: step.Inputs, layer: Linear) -> tuple[Array, A
     z = passes.normalize(spec, at, functools.partial(step.average, devices, batch.size))
     y = derivatives.activated(spec_of_ending, _plus(z, inputs.residual), y)
     if ending != plan.activation:
-        y = derivatives.activate(spec, y, mask, plan.activation)
+        y = derivatives.apply_any(plan.activation, y.astype(offset.dtype), mask).astype(y.dtype)
     return y, step.next_state(plan, inputs, step.per_feature(batch, plan.axes))
 
 
@@ -88,7 +88,9 @@ def _framed(
     remainder, count = (at.offset - shift) + summary.mean, xla.valid_count(at.x, at.mask, plan.axes)
     own = Moments(count, xla.where(count > 0, shift), xla.where(count > 0, remainder), summary.var)
     batch = plan.devices.merge(own, even=at.mask is None)
-    batch = _known(batch, merged) if merged else batch
+    batch = (
+        passes.known(Spec(plan.axes, plan.y_dtype, "xla", True), batch, merged) if merged else batch
+    )
     gap = (batch.shift - shift) + (batch.remainder - remainder)
     frame = step.batch_frame(plan, inputs, batch, plan.axes)._replace(
         shift=summary.mean, remainder=gap
@@ -105,15 +107,6 @@ def bias_of(layer: Linear) -> Array:
 
 def _plus(y: Array, residual: Array | None) -> Array:
     return y if residual is None else y + residual
-
-
-@jax.custom_jvp
-def _known(formula: Any, value: Any) -> Any:
-    """The value, with the derivative of a formula for it. The compiler drops the formula."""
-    return value
-
-
-_known.defjvp(lambda arguments, tangents: (_known(*arguments), tangents[0]))
 
 
 @jax.custom_batching.custom_vmap

@@ -14,7 +14,7 @@ from jaxbn._passes.derivatives import Average
 from jaxbn._passes.primitive import Pass
 from jaxbn._passes.products import unmapped, widened
 from jaxbn._passes.through_z import Block, BlockPull, BlockSums, Change, Summary
-from jaxbn._passes.types import Frame, Spec
+from jaxbn._passes.types import Frame, Moments, Spec
 
 _gradient_sums = Pass(
     "block_gradient_sums", through_z.gradient_sums, faster=covariance.gradient_sums,
@@ -80,10 +80,16 @@ summary_of = Pass(
     "block_summary_of", lambda spec, x, mask, kernel, found: found, returns=Summary,
     tangent=_summary_tangent,
 )  # fmt: skip
+# Gives moments the derivative of a formula for them, which the compiler drops.
+known = Pass(
+    "block_known_moments", lambda spec, formula, value: value, returns=Moments,
+    tangent=lambda spec, arguments, tangents, _: tangents[0],
+)  # fmt: skip
 _probe = Pass("block_probe", _placeholders, returns=BlockPull, tangent=_probe_tangent)
 _normalize = Pass(
     "block_normalize",
     lambda spec, at, probed: through_z.normalize(spec, at),
+    faster=lambda spec, at, probed: covariance.normalize_again(spec, at),
     tangent=_normalize_tangent,
 )
 

@@ -17,7 +17,7 @@ from jax import Array
 from jaxbn._passes import products, through_z, xla
 from jaxbn._passes.products import project, unmapped, widened
 from jaxbn._passes.through_z import Block, BlockPull, BlockSums, Change, Summary, like_kernel
-from jaxbn._passes.types import Spec
+from jaxbn._passes.types import Point, Spec
 
 # How many times the squared terms of a sum may exceed its square. The variance loses that many
 # roundings of single precision, and the sums of the backward pass the root of it. A trained
@@ -88,6 +88,12 @@ def normalize(spec: Spec, at: Block, scaled: Scaled) -> Array:
     if at.mask is None:
         return y
     return jnp.where(at.mask | jnp.isfinite(y), y, at.frame.bias.astype(y.dtype))
+
+
+@unmapped
+def normalize_again(spec: Spec, at: Block) -> Array:
+    """For an activation whose derivative reads its input. That would be as large as z to save."""
+    return xla.normalize(spec, Point(spec.product(at.x, at.kernel), at.mask, at.frame))
 
 
 def gradient_sums(spec: Spec, at: Block, dy: Array) -> BlockSums:

@@ -28,7 +28,7 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
 from jaxbn._passes import native, remat, sharding, xla
-from jaxbn._passes.epilogue import IDENTITY, Epilogue
+from jaxbn._passes.epilogue import IDENTITY, Epilogue, reads_its_input
 from jaxbn._passes.primitive import Pass, sparse_jvp
 from jaxbn._passes.types import (
     Estimate,
@@ -152,38 +152,30 @@ def normalize(
 
     def unfused(at: Point) -> Array:
         y = _normalized(spec._replace(y_dtype=dtype), at, average)
-        return _apply_any(activation, y, at.mask).astype(spec.y_dtype)
+        return apply_any(activation, y, at.mask).astype(spec.y_dtype)
 
     return unfused(at) if spec.bare else jax.checkpoint(unfused)(at)
 
 
-def activate(
-    spec: Spec, z: Array, mask: Array | None, activation: Callable[[Array], Array]
-) -> Array:
-    """The activation alone, in plain JAX, which XLA can take into the product that made z."""
-    if not isinstance(activation, Epilogue):
-        return _apply_any(activation, z.astype(working_dtype(z.dtype)), mask).astype(z.dtype)
-    return activated(spec._replace(epilogue=activation), z, activation(jax.lax.stop_gradient(z)))
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def activated(spec: Spec, z: Array, y: Array) -> Array:
     """The epilogue of z, whose value y is known. If y tells the derivative, z is never read."""
-    return y
+    return _activated(spec._replace(keeps_output=not reads_its_input(spec.epilogue)), z, y)
 
 
-@activated.defjvp
-def _activated_tangent(spec: Spec, arguments: Any, tangents: Any) -> tuple[Array, Array]:
-    y, z, dz = activated(spec, *arguments), arguments[0], tangents[0]
-    if spec.epilogue == IDENTITY:
-        return y, dz
-    if not spec.epilogue.follows_from_output:
-        return y, _gate(spec, z, dz)
-    y = remat.kept(y)
-    return y, _gate_by_output(spec, y, dz)
+def _activated_tangent(spec: Spec, arguments: Any, tangents: Any, y: Array) -> Array | None:
+    z, dz = arguments[0], tangents[0]
+    if dz is None or spec.epilogue == IDENTITY:
+        return dz
+    if reads_its_input(spec.epilogue):
+        return _gate(spec, z, dz)
+    return _gate_by_output(spec, y, dz)
 
 
-def _apply_any(activation: Callable[[Array], Array], y: Array, mask: Array | None) -> Array:
+# No `custom_jvp` would do: `scan` drops such a rule after one derivative, and keeps only its body.
+_activated = Pass("activated", lambda spec, z, y: y, tangent=_activated_tangent)
+
+
+def apply_any(activation: Callable[[Array], Array], y: Array, mask: Array | None) -> Array:
     """Applies any function. Padding so large that its derivative overflows gets no gradient."""
     value = activation(y)
     if value.shape != y.shape:
