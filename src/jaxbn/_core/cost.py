@@ -46,6 +46,7 @@ class Costs(NamedTuple):
     per_byte: float  # seconds, as are the next
     per_flop: float
     fixed: float  # for the added kernels and conditionals
+    allowed: float = 0.0  # passes over z that the memory saved is worth
     for_mask: float = 0.0
     even_rows: int = 1
     even_channels: int = 1  # other widths would be padded too, which leaves no gain
@@ -61,9 +62,8 @@ class Machine(NamedTuple):
             return False
         # A mask, or padding, takes a copy of the wide array and two of x.
         copies = work.has_mask + bool(rows % costs.even_rows)
-        values = (costs.spared[work.ending] - 2 * copies) * wide - (
-            costs.added + 4 * copies
-        ) * narrow
+        spared = costs.spared[work.ending] + costs.allowed - 2 * copies
+        values = spared * wide - (costs.added + 4 * copies) * narrow
         # xᵀx and the line in dx; then GW and the line's matrix, which do not grow with the rows
         flops = 4 * (rows + wide) * narrow**2
         added = flops * costs.per_flop + costs.fixed + costs.for_mask * work.has_mask
@@ -90,7 +90,8 @@ _HALF = Costs(
     added=5,
     per_byte=0.27e-12,
     per_flop=0,  # its products are limited by memory, and counted as passes
-    fixed=9 * _KERNEL + _CONDITIONAL - 12e-6,
+    fixed=8 * _KERNEL + _CONDITIONAL,
+    allowed=0.6,
     for_mask=_CONDITIONAL,
     even_rows=EVEN_ROWS,
     even_channels=8,
