@@ -39,7 +39,8 @@ def takes(plan: step.Plan, inputs: step.Inputs, layer: Linear, train: bool) -> b
     return not train and _spares_stored_z(plan, inputs, layer)
 
 
-def train(plan: step.Plan, inputs: step.Inputs, layer: Linear) -> tuple[Array, Arrays]:
+def forms(plan: step.Plan, inputs: step.Inputs, layer: Linear) -> list[bool]:
+    """Whether training does without z: on CPU, and elsewhere."""
     x, kernel = jax.eval_shape(Linear.as_dense, layer)[:2]
     work = cost.Work(
         math.prod(x.shape[:-1]), len(kernel), kernel.shape[1], x.dtype.itemsize, plan.activation,
@@ -48,13 +49,18 @@ def train(plan: step.Plan, inputs: step.Inputs, layer: Linear) -> tuple[Array, A
     possible = (
         plan.y_dtype == x.dtype  # or dy would be rounded before its mean leaves it
         and plan.ghost_size is None
+        and plan.pool is None
         and sharding.varying_axes(inputs) <= sharding.varying_axes(layer)
         and (inputs.mask is None or inputs.mask.shape[-1] == 1)
     )
+    return [possible and machine.gains(work) for machine in (cost.CPU, cost.H100)]
+
+
+def train(plan: step.Plan, inputs: step.Inputs, layer: Linear) -> tuple[Array, Arrays]:
     on_cpu: Way
     on_cpu, elsewhere = (
-        covariance_form.train if possible and machine.gains(work) else _train_through_z
-        for machine in (cost.CPU, cost.H100)
+        covariance_form.train if without_z else _train_through_z
+        for without_z in forms(plan, inputs, layer)
     )
     if on_cpu is _train_through_z and elsewhere is not on_cpu:
         # What a checkpoint keeps for one platform, it fills with zeros on the other.
@@ -73,6 +79,10 @@ def _by_platform(on_cpu: Way, elsewhere: Way, plan: step.Plan, *operands: Any) -
 def _train_through_z(
     plan: step.Plan, inputs: step.Inputs, layer: Linear, kept: bool = True
 ) -> tuple[Array, Arrays]:
+    # A checkpoint makes z again if it is much larger than x.
+    kept &= layer.kernel.shape[-1] < 2 * layer.kernel.shape[-2]
+    if step.ignores_offset(plan, inputs):
+        inputs, layer = inputs._replace(offset=layer.bias), layer._replace(bias=None)
     z = unfused.output(layer, inputs.mask, plan.implementation, kept)
     return step.train(plan, inputs._replace(x=z))
 
@@ -128,6 +138,7 @@ def _infer_tangent(plan: step.Plan, arguments: Any, tangents: Any) -> tuple[Arra
 def _spares_stored_z(plan: step.Plan, inputs: step.Inputs, layer: Linear) -> bool:
     return (
         inputs.mask is None
+        and plan.pool is None
         and plan.y_dtype == layer.x.dtype
         and not reads_its_input(plan.activation)
         and cost.FEWEST_INPUTS * inputs.x.shape[-1] <= layer.kernel.size <= inputs.x.size

@@ -36,6 +36,7 @@ class Plan(NamedTuple):
     ghost_size: int | None
     implementation: str
     bare: bool  # see Spec
+    pool: Any = None  # likewise
 
 
 class Inputs(NamedTuple):
@@ -49,12 +50,15 @@ class Inputs(NamedTuple):
     rate: Any  # the weight of the new value, or None for the plain average
     epsilon: Any
     renorm: Renorm | None
+    # What a program shows to be idle in training.
+    offset: Array | None = None  # a bias that x lacks: it moves only the running mean
+    measured: Moments | None = None  # of x on this device
 
 
 def infer(plan: Plan, inputs: Inputs) -> Array:
     if inputs.x.size == 0:
         return inputs.x.astype(plan.y_dtype)
-    spec = Spec(plan.axes, plan.y_dtype, plan.implementation, batch_stats=False, bare=plan.bare)
+    spec = Spec(plan.axes, plan.y_dtype, plan.implementation, False, pool=plan.pool, bare=plan.bare)
     at = Point(inputs.x, inputs.mask, stored_frame(plan, inputs), inputs.residual)
     return derivatives.normalize(spec, at, plan.activation)
 
@@ -75,7 +79,14 @@ def stored_frame(plan: Plan, inputs: Inputs) -> Frame:
 
 def train(plan: Plan, inputs: Inputs) -> tuple[Array, Arrays]:
     y, batch = normalize_by_batch(plan, inputs)
+    if batch and inputs.offset is not None:
+        batch = batch._replace(shift=batch.shift + inputs.offset.astype(batch.shift.dtype))
     return y, next_state(plan, inputs, batch)
+
+
+def ignores_offset(plan: Plan, inputs: Inputs) -> bool:
+    """Whether a bias before the layer leaves y alone in training. Devices may differ in theirs."""
+    return not plan.devices.names and inputs.mask is None and not inputs.renorm
 
 
 def next_state(plan: Plan, inputs: Inputs, batch: Moments | None) -> Arrays:
@@ -115,7 +126,8 @@ def normalize_by_batch(plan: Plan, inputs: Inputs) -> tuple[Array, Moments | Non
     if x.size == 0:
         return x.astype(plan.y_dtype), None
     spec = Spec(axes, plan.y_dtype, plan.implementation, batch_stats=True)
-    used = batch = remat.kept(devices.merge(derivatives.measure(spec, x, mask), even=mask is None))
+    local = inputs.measured or derivatives.measure(spec, x, mask)
+    used = batch = remat.kept(devices.merge(local, even=mask is None))
     if plan.ghost_size:
         # The index of the ghost batch is one more feature axis, and no ghost batch spans devices.
         x, mask, residual = (_split(array, plan.ghost_size) for array in (x, mask, residual))
@@ -124,9 +136,10 @@ def normalize_by_batch(plan: Plan, inputs: Inputs) -> tuple[Array, Moments | Non
 
     at = Point(x, mask, batch_frame(plan, inputs, used, axes), residual)
     y = derivatives.normalize(
-        spec, at, plan.activation, functools.partial(average, devices, used.size)
-    )
-    return y.reshape(inputs.x.shape), per_feature(batch, plan.axes)
+        spec._replace(pool=plan.pool), at, plan.activation,
+        functools.partial(average, devices, used.size),
+    )  # fmt: skip
+    return y.reshape(inputs.x.shape) if plan.ghost_size else y, per_feature(batch, plan.axes)
 
 
 def average(devices: merge.Devices, size: Array, *sums: Array) -> Sequence[Array]:
@@ -140,6 +153,9 @@ def batch_frame(plan: Plan, inputs: Inputs, batch: Moments, axes: tuple[int, ...
     frame = Frame(
         batch.shift, batch.remainder, inv_std, *_scale_and_bias(inputs.params, batch.shift, axes)
     )
+    if inputs.offset is not None:  # NaN or Inf there still shows
+        idle = 0 * jnp.expand_dims(inputs.offset, axes).astype(frame.bias.dtype)
+        frame = frame._replace(bias=frame.bias + idle)
     return _renormalize(frame, inputs.renorm, plan, inputs, axes) if inputs.renorm else frame
 
 

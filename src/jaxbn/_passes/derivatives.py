@@ -27,7 +27,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from jaxbn._passes import native, remat, sharding, xla
+from jaxbn._passes import native, pooling, remat, sharding, xla
 from jaxbn._passes.epilogue import IDENTITY, Epilogue, reads_its_input
 from jaxbn._passes.primitive import Pass, sparse_jvp
 from jaxbn._passes.types import (
@@ -58,6 +58,9 @@ _gate = Pass("gate", xla.gate)
 _gate.transposes_to(_gate)
 _gate_by_output = Pass("gate_by_output", xla.gate_by_output)
 _gate_by_output.transposes_to(_gate_by_output)
+
+_take = Pass("pool_take", pooling.take)
+_take.transposes_to(Pass("pool_spread", pooling.spread))
 
 
 def _moments_tangent(spec: Spec, arguments: Any, tangents: Any, found: Estimate) -> Any:
@@ -92,7 +95,7 @@ def _normalize_tangent(spec: Spec, arguments: Any, tangents: Any, y: Array) -> A
 
 def _before_residual(spec: Spec, at: Point) -> tuple[Spec, Point]:
     """The part of the layer that the analytic derivative covers."""
-    if at.residual is None:
+    if at.residual is None and not spec.pool:
         return spec, at
     return spec._replace(epilogue=IDENTITY, keeps_output=False), at._replace(residual=None)
 
@@ -111,6 +114,24 @@ def _affine_tangent(spec: Spec, at: Point, change: Point, probed: Pull) -> Array
     return rest if probed.dy is None else probed.dy + rest
 
 
+def _choose_tangent(spec: Spec, arguments: Any, tangents: Any, found: Any) -> Any:
+    dx = tangents[0]
+    return None if dx is None else _take(spec, pooling.Choice(*arguments, *found), dx), None
+
+
+def _pooled_probe_tangent(spec: Spec, arguments: Any, tangents: Any, _: Array) -> Array | None:
+    (choice, at, _), change = arguments, tangents[2]
+    if change is None:
+        return None
+    change = _take(spec, choice, change)
+    return change if spec.epilogue == IDENTITY else _gate(spec, at, change)
+
+
+# Takes the tangent of `_probe` through the pool and the activation. Nothing reads its value.
+_pooled_probe = Pass(
+    "pool_probe", lambda spec, choice, at, dy: at.x.astype(dy.dtype), tangent=_pooled_probe_tangent
+)
+_choose = Pass("pool_choose", pooling.choose, returns=lambda *both: both, tangent=_choose_tangent)
 _moments = Pass(
     "moments", xla.moments, kernel=native.moments, returns=Estimate, tangent=_moments_tangent
 )
@@ -198,13 +219,16 @@ def _normalized(spec: Spec, at: Point, average: Average | None) -> Array:
         return _by_passes(spec, at, average)
     # Otherwise JAX's own derivative would keep more than x.
     as_lean = spec.epilogue == IDENTITY and at.x.dtype.itemsize >= 4 and at.mask is None
-    return xla.normalize(spec, at) if spec.bare or as_lean else _in_plain_jax(spec, at)
+    if spec.bare or (as_lean and not spec.pool):
+        return xla.normalize(spec, at)
+    return _in_plain_jax(spec, at)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _in_plain_jax(spec: Spec, at: Point) -> Array:
     """Inference, for exporters and transformations that know only JAX's own primitives."""
-    return xla.normalize(spec, at)
+    y = xla.normalize(spec, at)
+    return spec.pool(y) if spec.pool else y
 
 
 @functools.partial(_in_plain_jax.defjvp, symbolic_zeros=True)
@@ -218,5 +242,16 @@ def _by_passes(spec: Spec, at: Point, average: Average | None = None) -> Array:
     if average:
         means = sharding.align(at.x, *average(probed.constant, probed.slope))[1:]
         probed = Pull(probed.dy, *means)
+    if spec.pool:
+        return _pooled(spec, at, probed)
     keeps_output = at.residual is not None and spec.epilogue.follows_from_output
     return _normalize(spec._replace(keeps_output=keeps_output), at, probed)
+
+
+def _pooled(spec: Spec, at: Point, probed: Pull) -> Array:
+    """Normalizes only what the pool takes. The statistics, and so dx, are those of all x."""
+    sign = jnp.sign(jax.lax.stop_gradient(at.frame.scale)).astype(at.x.dtype)
+    choice = pooling.Choice(at.x, sign, *remat.kept(_choose(spec, at.x, sign)))
+    at = at._replace(x=choice.taken)
+    probed = probed._replace(dy=_pooled_probe(spec, choice, at, probed.dy))
+    return spec.pool.shaped(_normalize(spec._replace(pool=None), at, probed))

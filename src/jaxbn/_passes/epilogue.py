@@ -23,6 +23,7 @@ class Entry(NamedTuple):
     gate_by_output: Callable[..., Array] | None = None  # (output, change)
     keywords: Mapping[str, Any] = {}  # that choose this entry; a function's first is its default
     parameter: tuple[str, float] | None = None  # a keyword that takes any number, and its default
+    keeps_order: bool = True  # whether it never decreases, so that a max pool may come first
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -62,10 +63,10 @@ TABLE = {
     "leaky_relu": Entry(
         jax.nn.leaky_relu, _leaky_gate, _leaky_gate, parameter=("negative_slope", 0.01)
     ),
-    "silu": Entry(jax.nn.silu),
-    "gelu": Entry(jax.nn.gelu, keywords={"approximate": True}),
-    "exact_gelu": Entry(jax.nn.gelu, keywords={"approximate": False}),
-    "hard_swish": Entry(jax.nn.hard_swish),
+    "silu": Entry(jax.nn.silu, keeps_order=False),
+    "gelu": Entry(jax.nn.gelu, keywords={"approximate": True}, keeps_order=False),
+    "exact_gelu": Entry(jax.nn.gelu, keywords={"approximate": False}, keeps_order=False),
+    "hard_swish": Entry(jax.nn.hard_swish, keeps_order=False),
     "sigmoid": Entry(jax.nn.sigmoid, gate_by_output=lambda y, change: change * (y * (1 - y))),
     "tanh": Entry(jnp.tanh, gate_by_output=lambda y, change: change * ((1 - y) * (1 + y))),
 }
@@ -82,6 +83,14 @@ class Epilogue(NamedTuple):
         # The passes have their own derivatives, and `jet` cannot pass a custom one.
         plain = function.fun if isinstance(function, jax.custom_jvp) else function
         return plain(y, **self._keywords)
+
+    def as_written(self, y: Array) -> Array:
+        """With the derivative rule that users get."""
+        return TABLE[self.name].function(y, **self._keywords)
+
+    @property
+    def keeps_order(self) -> bool:
+        return TABLE[self.name].keeps_order and self.parameter >= 0
 
     @property
     def follows_from_output(self) -> bool:

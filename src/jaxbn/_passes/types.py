@@ -24,6 +24,7 @@ class Spec(NamedTuple):
     epilogue: Epilogue = Epilogue()
     keeps_output: bool = False  # whether the backward pass reads y
     product: Any = None  # how a linear layer multiplies, for the passes that do
+    pool: Any = None  # a max pool after the activation, from `pooling`
     mapped: bool = False  # whether such a pass runs under a vmap
     bare: bool = False  # without custom derivatives or checkpoints, which `jet` cannot pass
     # Only lowering knows these.
@@ -100,6 +101,11 @@ def is_traced(value: Any) -> bool:
 def is_computed(value: Any) -> bool:
     """Whether it exists already, as under a `grad` without `jit`."""
     return not is_traced(value) or value.to_concrete_value() is not None
+
+
+def is_staged() -> bool:
+    """Whether operations go into a program, as under `jit`, and are not run at once."""
+    return not is_computed(jax.lax.iota(np.int32, 1))
 
 
 def is_complex(dtype: Any) -> bool:
