@@ -84,6 +84,7 @@ FUSED = {
     "circular 1x1": lambda: nn.Conv(12, (1, 1), 2, "CIRCULAR"),
     "weight norm": lambda: nn.WeightNorm(nn.Dense(12)),
     "remat": lambda: nn.remat(nn.Dense)(12),
+    "two batch axes": lambda: nn.Conv(12, (1,), 2),
 }
 OTHERS = {
     "3x3": lambda: nn.Conv(12, (3, 3), kernel_init=drawn),
@@ -98,7 +99,6 @@ OTHERS = {
     "grouped 1x1": lambda: nn.Conv(12, (1, 1), feature_group_count=2),
     "padded 1x1": lambda: nn.Conv(12, (1, 1), padding=1),
     "dilated 1x1": lambda: nn.Conv(12, (1, 1), padding=0, input_dilation=2),
-    "two batch axes": lambda: nn.Conv(12, (1,), 2),
     "local": lambda: nn.ConvLocal(12, (1, 1), kernel_init=drawn),
     "two biases": then(lambda z: z + normal(12)),
     "along another axis": lambda: nn.DenseGeneral(12, 2),

@@ -1,12 +1,13 @@
 """Reads from a layer's own steps whether a block can take it over, and on which operands."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxbn._passes import sharding
 from jaxbn._passes.products import Linear, Product
 from jaxbn._program import patterns, recording
 from jaxbn._program.graph import Node
@@ -23,33 +24,88 @@ def call(layer: Callable[[Any], Any], x: Any) -> tuple[Any, Linear | None]:
     """
     z, node = recording.record(layer, x)
     # A jit may give its result another sharding.
-    return z, _describe(node) if node and node.aval == jax.typeof(z) else None
+    return z, describe(node) if node and node.aval == jax.typeof(z) else None
 
 
-def _describe(z: Node) -> Linear | None:
+def describe(z: Node, mapped: int = 0) -> Linear | None:
+    """The layer that makes z, if nothing else reads its steps.
+
+    x has the `mapped` leading axes of z. The kernel and the bias each have all of them, or none.
+    """
+
     def is_bias(node: Node) -> bool:
-        source = patterns.way_back(node, _spreads_rows)[-1]
-        return bool(z.shape) and source.shape[-1:] == z.shape[-1:] and _is_one_row(source)
+        shape = _bias_source(node, mapped).shape
+        return shape[-1:] == z.shape[-1:] and set(shape[mapped:-1]) <= {1}
 
-    found = patterns.affine_behind(z, _changes_nothing, is_bias)
-    if not found or found.product.shape != z.shape:
+    found = patterns.affine_behind(z, _only_moves, is_bias) if z.shape else None
+    if not found:
         return None
-    x, kernel = map(_array, found.product.operands)
-    bias = _array(patterns.way_back(found.bias, _spreads_rows)[-1]) if found.bias else None
-    if x is None or kernel is None or (found.bias and bias is None):
+    way = patterns.way_back(z, _only_moves)
+    way += patterns.way_back(found.unbiased, _only_moves) if found.unbiased else []
+    operands: list[Any] = [*map(_array, found.product.operands)]
+    bias = _array(_bias_source(found.bias, mapped)) if found.bias else None
+    if (
+        any(len(node.readers) > 1 for node in way)
+        or any(operand is None or operand.dtype != z.aval.dtype for operand in operands)
+        or (found.bias and bias is None)
+        or not _keeps_digits(found.product)
+    ):
         return None
-    if not x.dtype == kernel.dtype == z.aval.dtype or not _keeps_digits(found.product):
+    moves = [node for node in way[:-1] if node.op != "convert_element_type"]
+    order = range(len(found.product.shape))
+    if moves and moves[-1].op == "transpose" and found.product.op == "dot_general":
+        order = moves.pop().params["permutation"]
+    if any(node.op == "transpose" for node in moves):
         return None
-    read = _dense if found.product.op == "dot_general" else _convolution
-    layer = read(x, kernel, found.product.params)
-    return layer and layer._replace(bias=None if bias is None else bias.reshape(-1))
+    if found.product.op == "dot_general":
+        layer = _dense(operands, found.product.params, order, mapped)
+    else:
+        layer = _convolution(operands[0], operands[1], found.product.params)
+    if layer and (mapped or any(node.op == "reshape" for node in moves)):
+        layer = _with_rows(layer, z, moves)
+    if layer and bias is not None:
+        leading = z.shape[:mapped] if bias.size > z.shape[-1] else ()
+        rows = (1,) * (bias.ndim - len(leading) - 1)
+        bias = jnp.broadcast_to(bias, (*leading, *rows, z.shape[-1])).reshape(*leading, -1)
+    return layer and layer._replace(bias=bias)
 
 
-def _dense(x: Array, kernel: Array, params: Any) -> Linear | None:
-    (x_summed, kernel_summed), (mapped, _) = params["dimension_numbers"]
-    if mapped or tuple(x_summed) != (x.ndim - 1,) or kernel.ndim != 2:
+def _dense(operands: list[Array], params: Any, order: Sequence[int], mapped: int) -> Linear | None:
+    """`order` is how the product's axes are transposed. Either operand may be the kernel."""
+    summed, (shared, also_shared) = params["dimension_numbers"]
+    count = len(shared)
+    axes = [(None, axis) for axis in shared] + [
+        (side, axis)
+        for side, operand in enumerate(operands)
+        for axis in range(count, operand.ndim)
+        if axis not in summed[side]
+    ]
+    if count not in (0, mapped) or not tuple(shared) == tuple(also_shared) == (*range(count),):
         return None
-    return Linear(x, kernel.T if kernel_summed[0] else kernel, None, Product(params["precision"]))
+    *rows, (side, channels) = (axes[axis] for axis in order)
+    if side is None:
+        return None
+    x, kernel, precision = operands[1 - side], operands[side], params["precision"]
+    if (
+        kernel.ndim != count + 2
+        or tuple(summed[1 - side]) != (x.ndim - 1,)
+        or rows != [(None if axis < count else 1 - side, axis) for axis in range(x.ndim - 1)]
+    ):
+        return None
+    product = Product(precision if side or not precision else precision[::-1])
+    return Linear(x, kernel.mT if channels == count else kernel, None, product)
+
+
+def _with_rows(layer: Linear, z: Node, moves: list[Node]) -> Linear | None:
+    """With the rows of x grouped as those of z. `vmap` and Flax regroup them for a convolution."""
+    if not layer.product.is_pointwise:
+        return None
+    layer = layer.as_dense()
+    if all(node.op != "reshape" for node in moves):
+        return layer
+    if layer.kernel.ndim > 2 or sharding.is_explicit(layer.x):
+        return None
+    return layer._replace(x=layer.x.reshape(*z.shape[:-1], layer.x.shape[-1]))
 
 
 def _convolution(x: Array, kernel: Array, params: Any) -> Linear | None:
@@ -76,21 +132,23 @@ def _keeps_digits(product: Node) -> bool:
     return not isinstance(precision, jax.lax.DotAlgorithm | jax.lax.DotAlgorithmPreset)
 
 
-def _changes_nothing(node: Node) -> bool:
-    """In value or derivative. A cast may do no more than settle a weak type."""
-    return node.op == "convert_element_type" and node.aval == node.operands[0].aval.update(
-        weak_type=node.aval.weak_type
-    )
+def _only_moves(node: Node) -> bool:
+    """Whether a step changes no value or derivative. A cast may only settle a weak type."""
+    if node.op == "reshape":
+        return not node.params["dimensions"] and node.shape[-1:] == node.operands[0].shape[-1:]
+    if node.op == "convert_element_type":
+        return bool(node.aval == node.operands[0].aval.update(weak_type=node.aval.weak_type))
+    return node.op == "transpose"
+
+
+def _bias_source(node: Node, mapped: int) -> Node:
+    return node if mapped else patterns.way_back(node, _spreads_rows)[-1]
 
 
 def _spreads_rows(node: Node) -> bool:
     return node.op == "broadcast_in_dim" and node.params["broadcast_dimensions"][-1:] == (
         len(node.shape) - 1,
     )
-
-
-def _is_one_row(node: Node) -> bool:
-    return all(size == 1 for size in node.shape[:-1])
 
 
 def _array(node: Node) -> Array | None:
