@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 import jaxbn
@@ -175,3 +176,60 @@ EfficientNetB0 = functools.partial(
     activation=jax.nn.silu,
     excites=True,
 )  # fmt: skip
+
+
+class VGG(Part):
+    """VGG-11's features with batch norm. As in the original, each convolution has a bias."""
+
+    stages: tuple[tuple[int, ...], ...] = ((64,), (128,), (256, 256), (512, 512), (512, 512))
+
+    @nn.compact
+    def __call__(self, x: Array, train: bool) -> Array:
+        for widths in self.stages:
+            for width in widths:
+                x = self.unit(x, train, nn.Conv(width, (3, 3), dtype=self.dtype), jax.nn.relu)
+            x = nn.max_pool(x, (2, 2), (2, 2))
+        return self.head(x, 1000)
+
+
+class DenseNet(Part):
+    """DenseNet-121 by default."""
+
+    depths: tuple[int, ...] = (6, 12, 24, 16)
+    growth: int = 32
+
+    @nn.compact
+    def __call__(self, x: Array, train: bool) -> Array:
+        x = self.unit(x, train, self.conv(2 * self.growth, 7, 2), jax.nn.relu)
+        x = nn.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))
+        for stage, depth in enumerate(self.depths):
+            if stage:
+                x = self.conv(x.shape[-1] // 2, 1)(self.unit(x, train, None, jax.nn.relu))
+                x = nn.avg_pool(x, (2, 2), (2, 2))
+            for _ in range(depth):
+                y = self.unit(x, train, None, jax.nn.relu)
+                y = self.unit(y, train, self.conv(4 * self.growth, 1), jax.nn.relu)
+                x = jnp.concatenate([x, self.conv(self.growth, 3)(y)], -1)
+        return self.head(self.unit(x, train, None, jax.nn.relu), 1000)
+
+
+class UNet(Part):
+    """Gives logits for each pixel."""
+
+    widths: tuple[int, ...] = (32, 64, 128, 256)
+
+    @nn.compact
+    def __call__(self, x: Array, train: bool) -> Array:
+        def twice(x: Array, width: int) -> Array:
+            x = self.unit(x, train, self.conv(width, 3), jax.nn.relu)
+            return self.unit(x, train, self.conv(width, 3), jax.nn.relu)
+
+        skips = []
+        for width in self.widths[:-1]:
+            skips.append(twice(x, width))
+            x = nn.max_pool(skips[-1], (2, 2), (2, 2))
+        x = twice(x, self.widths[-1])
+        for skip in reversed(skips):
+            x = nn.ConvTranspose(skip.shape[-1], (2, 2), (2, 2), dtype=self.dtype)(x)
+            x = twice(jnp.concatenate([skip, x], -1), skip.shape[-1])
+        return nn.Conv(2, (1, 1), dtype=self.dtype)(x)
