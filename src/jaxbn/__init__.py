@@ -10,7 +10,9 @@ from jaxbn._passes.native import load_kernel
 from jaxbn._passes.remat import remat_policy
 from jaxbn._tools.convert import from_flax, from_keras, from_torch, to_flax, to_keras, to_torch
 from jaxbn._tools.diagnose import LayerReport, Report
+from jaxbn._tools.explain import explain
 from jaxbn._tools.fold import fold_linear
+from jaxbn._tools.fuse import fuse
 from jaxbn._tools.linen import (
     constrain,
     diagnose,
@@ -33,12 +35,14 @@ __all__ = [
     "batch_norm",
     "constrain",
     "diagnose",
+    "explain",
     "fold",
     "fold_linear",
     "freeze",
     "from_flax",
     "from_keras",
     "from_torch",
+    "fuse",
     "init",
     "load_kernel",
     "merge",

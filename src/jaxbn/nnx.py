@@ -1,6 +1,7 @@
 """jaxbn for Flax NNX. `import jaxbn` leaves it out until it is used, and so leaves out NNX."""
 
 from jaxbn._layers.nnx import BatchNorm
+from jaxbn._tools.fuse import fuse
 from jaxbn._tools.nnx import (
     constrain,
     diagnose,
@@ -18,6 +19,7 @@ __all__ = [
     "diagnose",
     "fold",
     "freeze",
+    "fuse",
     "param_mask",
     "penalty",
     "recalibrate",

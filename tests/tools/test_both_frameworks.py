@@ -41,6 +41,7 @@ def test_swap_keeps_flax_s_results(make, lift):
 @pytest.mark.usefixtures("kernels")
 def test_under_jit_a_swapped_model_is_the_model_written_with_jaxbn(make):
     swapped, ours = make().wrapped("swap"), make(ours=True, convention="flax")
+    ours = ours.wrapped("fuse") if make is Linen else ours
     programs = [compiled(model.step, X) for model in (swapped, ours, make())]
     assert kernel_calls(programs[0]) == kernel_calls(programs[1]) != kernel_calls(programs[2])
     assert programs[0].count("fusion(") == programs[1].count("fusion(")

@@ -11,7 +11,7 @@ from jax import Array
 from jax.experimental.jet import JetTracer
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxbn._core import checks, conventions, dispatch, merge, step
+from jaxbn._core import checks, conventions, marker, merge, step
 from jaxbn._core.options import Activation, AxisName, Implementation, Momentum, Options, Renorm
 from jaxbn._passes.epilogue import recognize
 from jaxbn._passes.types import (
@@ -119,7 +119,7 @@ def batch_norm(
     x = checks.array("x", x)
     if kernel is not None:
         x, linear = linears.call(functools.partial(_times, checks.kernel(kernel, x)), x)
-    y, new_state = dispatch.run(
+    y, new_state = marker.run(
         *prepare(options, params, state, x, train, mask=mask, residual=residual), linear
     )
     container: Any = type(state)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from jaxbn._core import checks, conventions, dispatch, function, step
+from jaxbn._core import checks, conventions, function, marker, step
 from jaxbn._core.options import Options
 from jaxbn._passes.products import Linear
 from jaxbn._passes.types import Arrays, is_complex, promoted, real_dtype, working_dtype
@@ -50,7 +50,7 @@ class Call(NamedTuple):
         """y, and the state to store, if any."""
         if self.instead:
             return self.instead(self._replace(instead=None)).astype(self.y_dtype), None
-        y, state = dispatch.run(*self.prepare(), self.linear)
+        y, state = marker.run(*self.prepare(), self.linear)
         return y.astype(self.y_dtype), state if self.updating and self.train is not False else None
 
     def as_flax_takes_it(self) -> "Call":

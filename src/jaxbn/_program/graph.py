@@ -23,6 +23,7 @@ class Node:
     # Those that a result depends on, once for each time that they read it.
     readers: list["Node"] = dataclasses.field(default_factory=list)
     array: Any = None  # in a program that is running, the value itself
+    step: Any = None  # in a `Replay`, what makes it
 
     @property
     def shape(self) -> tuple[int, ...]:

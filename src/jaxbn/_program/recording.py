@@ -4,7 +4,8 @@
 once and in the caller's trace. So each primitive goes to that trace as always, and is noted.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -14,19 +15,30 @@ from jaxbn._program import graph
 from jaxbn._program.graph import Node
 
 
-class _Recorder:
-    """Stands in for a trace. What has a custom derivative goes by unnoted, and so stays opaque."""
-
-    def __init__(self, trace: Any) -> None:
-        self._recorded_trace, self._graph = trace, graph.Graph(graph.CALLS)
-        self._nodes: dict[int, tuple[Any, Node]] = {}  # holding each array keeps its id unique
+class StandIn:
+    """Stands in for the current trace, to see each primitive on its way there."""
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._recorded_trace, name)
+        return getattr(self.trace, name)
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        with core.take_current_trace() as trace:
+            self.trace = trace
+        with core.set_current_trace(self):
+            yield
+
+
+class _Recorder(StandIn):
+    """What has a custom derivative goes by unnoted, and so stays opaque."""
+
+    def __init__(self) -> None:
+        self._graph = graph.Graph(graph.CALLS)
+        self._nodes: dict[int, tuple[Any, Node]] = {}  # holding each array keeps its id unique
 
     def process_primitive(self, primitive: Any, arguments: Any, params: Any, /) -> Any:
         operands, params_given = [*map(self.node_of, arguments)], dict(params)
-        result = self._recorded_trace.process_primitive(primitive, arguments, params)
+        result = self.trace.process_primitive(primitive, arguments, params)
         arrays = result if primitive.multiple_results else [result]
         nodes = self._graph.follow(primitive, params_given, operands, [*map(jax.typeof, arrays)])
         for array, node in zip(arrays, nodes, strict=True):
@@ -46,8 +58,7 @@ def record(function: Callable[..., Any], *arguments: Any) -> tuple[Any, Node | N
         untraced = core.get_opaque_trace_state()
     if core.get_opaque_trace_state() == untraced:
         return function(*arguments), None
-    with core.take_current_trace() as trace:
-        recorder: Any = _Recorder(trace)
-    with core.set_current_trace(recorder):
+    recorder = _Recorder()
+    with recorder.current():
         result = function(*arguments)
     return result, recorder.node_of(result) if isinstance(result, jax.core.Tracer) else None

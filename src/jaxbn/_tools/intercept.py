@@ -16,6 +16,7 @@ from flax import traverse_util
 
 from jaxbn._layers import linen, shared
 from jaxbn._tools import keys, trees
+from jaxbn._tools.fuse import fuse
 
 _CALLS = [inspect.unwrap(kind.__call__) for kind in (linen.BatchNorm, nn.BatchNorm)]
 _MARK = "jaxbn_mark"
@@ -38,6 +39,7 @@ class Edited:
         edit: shared.Edit,
         where: trees.Where = None,
         around: Callable[[], Any] = contextlib.nullcontext,
+        fuses: bool = False,
     ) -> None:
         refuse_nnx(forward)
         if not callable(forward) or isinstance(forward, nn.Module):
@@ -46,6 +48,7 @@ class Edited:
                 f"got {type(forward).__name__}."
             )
         trees.check_where(where)
+        forward = fuse(forward) if fuses else forward
         self.forward, self.edit, self.where, self.around = forward, edit, where, around
         self.reached: dict[trees.Path, bool] = {}  # False at another library's layers
 
@@ -62,7 +65,7 @@ class Edited:
         """The key keeps a `jit` in `forward` from reusing a trace that was edited otherwise."""
         outer = _tools.get()
         with (
-            _setting(_tools, (*outer, self)),
+            setting(_tools, (*outer, self)),
             _trace_key((_trace_key.value, key)),
             contextlib.nullcontext() if outer else nn.intercept_methods(_intercept),
         ):
@@ -108,7 +111,7 @@ def _intercept(method: Callable[..., Any], args: Any, kwargs: Any, context: Any)
         return method(*args, **kwargs)
     if not _inside.get():
         with contextlib.ExitStack() as stack:
-            stack.enter_context(_setting(_inside, True))
+            stack.enter_context(setting(_inside, True))
             stack.enter_context(_marked(layer, [tool for tool in tools if tool.where]))
             for tool in tools:
                 stack.enter_context(tool.around())
@@ -166,7 +169,7 @@ def _marked(root: nn.Module, tools: list[Edited]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+def setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
     reset = variable.set(value)
     try:
         yield

@@ -26,7 +26,7 @@ def swap(forward: Forward, where: Where = None, **options: Any) -> Forward:
       where: a predicate on a layer's path, a tuple of names. None chooses every layer.
       **options: those of `batch_norm`, such as `axis_name`, for all chosen layers, jaxbn's too.
     """
-    return Checked(forward, edits.Swap(options), where)
+    return Checked(forward, edits.Swap(options), where, fuses=True)
 
 
 def freeze(forward: Forward, where: Where = None, *, statistics_only: bool = False) -> Forward:
