@@ -30,7 +30,9 @@ def test_page(page, request, tmp_path, monkeypatch):
     assert_finite({name: names.get(name) for name in ("y", "state", "updates", "variables")})
 
 
-@pytest.mark.parametrize("public", [jaxbn.batch_norm, jaxbn.BatchNorm, jaxbn.merge])
+@pytest.mark.parametrize(
+    "public", [jaxbn.batch_norm, jaxbn.BatchNorm, jaxbn.merge, jaxbn.fuse, jaxbn.explain]
+)
 def test_docstring(public):
     test = doctest.DocTestParser().get_doctest(public.__doc__, {}, public.__name__, None, 0)
     results = doctest.DocTestRunner().run(test)

@@ -32,7 +32,7 @@ def by_formula(params, state, x, train, axis=-1, mask=None, axis_name=None, conv
 
 
 class Net:
-    """What a program is written with. It holds the weights, and keeps the state and what is sown."""
+    """What a program is written with. It holds the weights, the state and what is sown."""
 
     def __init__(self, batch_norm, weights, state, train):
         self.batch_norm, self.weights, self.train = batch_norm, weights, train

@@ -171,7 +171,9 @@ CASES = {
         lambda n, x: n.under(mapped(), lambda n, x: pool(relu(n.norm(n.conv(x)))), x[:, None]),
         "dense, relu, max pool",
     ),
-    "in vmap over one batch": (inside(mapped("i", 0, None), synchronized), "dense, bias, residual, relu"),
+    "in vmap over one batch": (
+        inside(mapped("i", 0, None), synchronized), "dense, bias, residual, relu",
+    ),
     "in an ensemble": (ensemble, "dense, bias, relu"),
     "in shard_map": (inside(on_devices, synchronized), WHOLE),
     # None of these may be taken for more than it is.

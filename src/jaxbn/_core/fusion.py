@@ -138,9 +138,10 @@ def _take_what_follows(
                 as_written(each)
             fused.residual, fused.has_residual = other, True
             y = neighbours.after_narrowing(y.readers[0])
-    if plan.activation == IDENTITY and (found := activations.after(y)):
-        plan, y = plan._replace(activation=found[0]), neighbours.after_narrowing(found[1])
     activation: Any = plan.activation
+    if activation == IDENTITY and (found := activations.after(y)):
+        activation, y = found[0], neighbours.after_narrowing(found[1])
+    plan = plan._replace(activation=activation)
     if activation.keeps_order and not (fused.has_residual or nodes.inputs.mask or plan.ghost_size):
         pool = neighbours.max_pool(y, tuple(axis + len(layer.maps) for axis in plan.axes))
         if pool:

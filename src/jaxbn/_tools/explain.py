@@ -21,7 +21,11 @@ _UNSEEN = (
     "is differentiated inside the function (put fuse inside grad)"
 )
 _POOLS = ("reduce_window_max", "reduce_max")
-_FORMS = {(True, True): "CPU and GPU", (True, False): "CPU", (False, True): "GPU"}
+_FORMS: dict[tuple[bool, ...], str] = {
+    (True, True): "CPU and GPU",
+    (True, False): "CPU",
+    (False, True): "GPU",
+}
 
 
 class Row(NamedTuple):

@@ -17,9 +17,9 @@ from jaxbn._tools.trees import Forward, Variables, Where
 
 
 def swap(forward: Forward, where: Where = None, **options: Any) -> Forward:
-    """Returns `forward` with jaxbn in the place of `flax.linen.BatchNorm`.
+    """Returns `forward` with jaxbn in the place of `flax.linen.BatchNorm`, fused as by `fuse`.
 
-    Each layer keeps its variables, its options and Flax's arithmetic.
+    Each layer keeps its variables, its options and Flax's running average. Put it inside `grad`.
 
     Args:
       forward: a function around `model.apply`. The result takes the same arguments.
