@@ -39,4 +39,4 @@ def run(
 @functools.cache
 def _traced_once(function: Callable[..., Any]) -> Callable[..., Any]:
     """One trace serves every layer of the same shape, and an eager call is one dispatch."""
-    return jax.jit(function, static_argnums=0, inline=True)
+    return jax.jit(function, static_argnums=0)
