@@ -90,7 +90,11 @@ def _normalize_tangent(spec: Spec, arguments: Any, tangents: Any, y: Array) -> A
     total = functools.reduce(jnp.add, terms) if terms else None
     if total is None or spec.epilogue == IDENTITY:
         return total
-    return _gate_by_output(spec, y, total) if spec.keeps_output else _gate(spec, at, total)
+    if not spec.keeps_output:
+        return _gate(spec, at, total)
+    if spec.epilogue == Epilogue("relu") and at.x.dtype == jnp.bfloat16:
+        y = y.astype(at.x.dtype)  # the same signs, in the copy that the next product keeps
+    return _gate_by_output(spec, y, total)
 
 
 def _before_residual(spec: Spec, at: Point) -> tuple[Spec, Point]:

@@ -39,14 +39,14 @@ def _if_between_0_and(top: float, y: Array, change: Array) -> Array:
     integer = jnp.dtype(f"int{width}")
     bits, end = jax.lax.bitcast_convert_type(y, integer), np.array(top, y.dtype).view(integer)
     ones = (-bits & (bits - (end + (top == np.inf)))) >> (width - 1)  # where both are negative
-    return jax.lax.bitcast_convert_type(
-        jax.lax.bitcast_convert_type(change, integer) & ones, y.dtype
-    )
+    ones = ones.astype(f"int{8 * change.dtype.itemsize}")
+    passed = jax.lax.bitcast_convert_type(change, ones.dtype) & ones
+    return jax.lax.bitcast_convert_type(passed, change.dtype)
 
 
 @_if_between_0_and.defjvp
 def _if_between_tangent(top: float, arguments: Any, tangents: Any) -> tuple[Array, Array]:
-    passes = _if_between_0_and(top, arguments[0], jnp.ones_like(arguments[0])) != 0
+    passes = _if_between_0_and(top, arguments[0], jnp.ones_like(arguments[1])) != 0
     return _if_between_0_and(top, *arguments), jnp.where(passes, tangents[1], 0)
 
 
