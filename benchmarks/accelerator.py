@@ -23,7 +23,7 @@ from benchmarks.jax_work import Case
 from tests import accuracy, blocks
 
 LAYER_CONTENDERS = ("jaxbn", "Flax", "Flax, stable")
-MODEL_CONTENDERS = ("jaxbn", "Flax", "jaxbn, layers apart", "jaxbn, remat_policy", "no batch norm")
+MODEL_CONTENDERS = ("swap", "Flax", "jaxbn", "swap, remat_policy", "no batch norm")
 
 
 def check_accuracy(small: bool) -> tuple[str, bool]:
@@ -103,7 +103,7 @@ def main() -> None:
 
         def header(names: Sequence[str]) -> None:
             peers = (f"against {who}" for who in (*names[1:], *layouts))
-            timer.header("", "jaxbn, ms", "copy, GB/s", *peers)
+            timer.header("", f"{names[0]}, ms", "copy, GB/s", *peers)
 
         header(LAYER_CONTENDERS)
         for batch, *rest in shapes.GPU:

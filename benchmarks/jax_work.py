@@ -28,6 +28,8 @@ STYLES = {name: Style(norm, blocks=name.startswith("jaxbn")) for name, norm in N
     "Flax, remat of all but products": Style(
         nn.BatchNorm, blocks=False, remat=True, policy=jax.checkpoint_policies.dots_saveable
     ),
+    "swap": Style(nn.BatchNorm, blocks=False),
+    "swap, remat_policy": Style(nn.BatchNorm, blocks=False, remat=True),
     "no batch norm": Style(None),
 }
 ACTIVATIONS: dict[str, Any] = {
@@ -44,9 +46,13 @@ MODELS: dict[str, Callable[..., nn.Module]] = {
         networks.Stack, widths=(32, 32, 64, 64, 128), convolutional=True
     ),
     "50 layers": functools.partial(networks.Stack, widths=(64,) * 50),
+    "500 layers": functools.partial(networks.Stack, widths=(64,) * 500),
     "ResNet-50": networks.ResNet50,
     "MobileNetV2": networks.MobileNet,
     "EfficientNet-B0": networks.EfficientNetB0,
+    "VGG-11": networks.VGG,
+    "DenseNet-121": networks.DenseNet,
+    "U-Net": networks.UNet,
 }
 
 
@@ -132,15 +138,15 @@ def model(contender: str, name: str, case: Case) -> Program:
     module = MODELS[name](STYLES[contender], case.dtype)
     x = jax.ShapeDtypeStruct(case.shape, case.dtype)
     variables = jax.eval_shape(functools.partial(module.init, train=False), jax.random.key(0), x)
+    apply = jaxbn.swap(module.apply) if contender.startswith("swap") else module.apply
     if not case.train:
-        return Program(functools.partial(module.apply, train=False), (variables, x))
+        return Program(functools.partial(apply, train=False), (variables, x))
 
     def step(variables: Any, x: Array) -> Any:
         def loss(params: Any) -> Any:
-            logits, state = module.apply(
-                {**variables, "params": params}, x, True, mutable=["batch_stats"]
-            )
-            labels = jax.nn.one_hot(jnp.arange(len(x)) % 10, logits.shape[-1])
+            logits, state = apply({**variables, "params": params}, x, True, mutable=["batch_stats"])
+            logits = logits.reshape(-1, logits.shape[-1])
+            labels = jax.nn.one_hot(jnp.arange(len(logits)) % 10, logits.shape[-1])
             return -(labels * jax.nn.log_softmax(logits.astype(jnp.float32))).mean(), state
 
         return jax.grad(loss, has_aux=True)(variables["params"])

@@ -9,19 +9,21 @@ import sys
 from benchmarks import h100, jax_work, shapes, timer
 from benchmarks.jax_work import Case
 
-CASE = Case((128, 224, 224, 3), "bfloat16")
+IMAGES, FOR_U_NET = (128, 224, 224, 3), (32, 256, 256, 3)
 CONTENDERS = (
-    "Flax", "Flax, remat", "Flax, remat of all but products", "jaxbn, layers apart", "jaxbn",
-    "jaxbn, remat_policy", "no batch norm",
+    "Flax", "Flax, remat", "Flax, remat of all but products", "swap", "swap, remat_policy", "jaxbn",
+    "jaxbn, layers apart", "no batch norm",
 )  # fmt: skip
 
 
 def main() -> None:
-    for name in sys.argv[1:] or shapes.NETWORKS:
+    for name in sys.argv[1:] or (*shapes.NETWORKS, *shapes.PLAIN_NETWORKS):
         timer.header(name, "GB moved", "temporary GB", "kernels", "conditionals", "ms saved")
-        flax = None
+        flax, case = None, Case(FOR_U_NET if name == "U-Net" else IMAGES, "bfloat16")
         for contender in CONTENDERS:
-            plan = h100.plan(*jax_work.model(contender, name, CASE))
+            if "remat" in contender and name in shapes.PLAIN_NETWORKS:
+                continue
+            plan = h100.plan(*jax_work.model(contender, name, case))
             flax = flax or plan
             timer.row(
                 contender,

@@ -22,8 +22,9 @@ def eager_function() -> Callable[[], Any]:
     return lambda: jax.block_until_ready(jaxbn.batch_norm(params, state, x, True))
 
 
-def compilation(contender: str) -> Callable[[], Any]:
-    program = jax_work.model(contender, "50 layers", jax_work.Case((32, 128, 64)))
+def compilation(contender: str, name: str) -> Callable[[], Any]:
+    shape = (32, 128, 64) if name.endswith("layers") else (8, 128, 128, 3)
+    program = jax_work.model(contender, name, jax_work.Case(shape))
 
     def work() -> None:
         jax.clear_caches()
@@ -50,11 +51,12 @@ def main() -> None:
             partial(eager_module, "Flax"),
         )
         compare("eager function, beside that module", eager_function, partial(eager_module, "Flax"))
-        compare(
-            "trace and compile a 50-layer gradient",
-            partial(compilation, "jaxbn"),
-            partial(compilation, "Flax"),
-        )
+        for name in ("50 layers", "500 layers", "ResNet-50"):
+            compare(
+                f"trace and compile a gradient under swap, {name}",
+                partial(compilation, "swap", name),
+                partial(compilation, "Flax", name),
+            )
 
 
 if __name__ == "__main__":
