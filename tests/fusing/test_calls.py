@@ -1,7 +1,9 @@
 """How a fused function is called: arguments, transformations, effects, errors and compilations."""
 
 import contextlib
+import dataclasses
 import functools
+import types
 
 import flax.linen as nn
 import jax
@@ -148,6 +150,38 @@ def test_any_arguments_and_results_pass():
         jaxbn.fuse(3)
 
 
+def test_containers_come_back_as_they_were_made(variables):
+    @dataclasses.dataclass(frozen=True)
+    class Features:
+        by_stage: dict
+        more: types.SimpleNamespace
+
+    def forward(x, unsortable):
+        y = FORWARD(variables, x)[0]
+        return Features({"stem": x, "head": y}, types.SimpleNamespace(y=y, given=unsortable))
+
+    def run(forward, x):
+        given = {1: 2, "a": 3}
+        features = forward(x, given)
+        assert features.more.given is given
+        return tuple(features.by_stage.values()), features.more.y
+
+    assert_close(jax.jit(functools.partial(run, jaxbn.swap(forward)))(X), run(forward, X))
+
+
+def test_a_jitted_function_may_close_over_a_reference():
+    (params, state), calls = jaxbn.init(8), jax.new_ref(jnp.zeros(()))
+
+    @jax.jit
+    def forward(x):
+        calls[...] += 1
+        return jax.nn.relu(jaxbn.batch_norm(params, state, x, True)[0])
+
+    right = oracle.batch_norm(X, X, np.ones(8), np.zeros(8), relu=True).y
+    assert_close(jaxbn.fuse(forward)(X), right)
+    assert calls[...] == 1
+
+
 def test_an_eager_call_runs_once_on_real_values(variables):
     seen = []
 
@@ -248,7 +282,7 @@ def test_mixed_precision(casts):
     ours, theirs, right = (jax.jit(step(f))(variables, x) for f in (jaxbn.swap(half), half, single))
     assert jax.tree.map(lambda a: a.dtype, ours) == jax.tree.map(lambda a: a.dtype, theirs)
     for found, plain, wanted in zip(*map(jax.tree.leaves, (ours, theirs, right)), strict=True):
-        found, plain, wanted = (np.append(np.float32(a), 1e-3) for a in (found, plain, wanted))
+        found, plain, wanted = (np.append(np.float32(a), [1e-3]) for a in (found, plain, wanted))
         assert oracle.distance(found, wanted) <= max(2**-8, 4 * oracle.distance(plain, wanted))
 
 
@@ -281,7 +315,7 @@ def test_an_unedited_network_saves_what_blocks_save(remat):
 
 
 @pytest.mark.nnx
-@pytest.mark.parametrize("way", ["in jit", "around jit", "eager"])
+@pytest.mark.parametrize("way", ["in jit", *exhaustive("around jit", "eager")])
 def test_nnx_models_are_updated_as_by_their_own_call(nnx, way):
     def built():
         rngs = nnx.Rngs(0)
@@ -314,13 +348,54 @@ def test_nnx_models_are_updated_as_by_their_own_call(nnx, way):
     assert "swap it" in str(jaxbn.explain(loss, built(), X, "static"))
 
 
+@pytest.mark.nnx
+def test_an_nnx_model_may_be_read_only_bound_or_changed(nnx):
+    class Model(nnx.Module):
+        def __init__(self):
+            self.norm = nnx.BatchNorm(8, rngs=nnx.Rngs(0))
+
+        def __call__(self, x, sows=False):
+            y = nnx.relu(self.norm(x))
+            if sows:
+                self.y = nnx.Intermediate(y)
+            return y
+
+    model, fuse = jaxbn.nnx.swap(Model()), jaxbn.nnx.fuse
+    assert jaxbn.explain(model, X).layers[0][::2] == ("norm", ("relu",))
+    model.eval()
+    for function in (model, model.__call__, functools.partial(Model.__call__, model)):
+        assert_close(jax.jit(lambda x, f=function: fuse(f)(x))(X), np.maximum(X, 0), 1e-4)
+
+    @nnx.jit
+    def changing(model):
+        y, same = fuse(lambda model: (model(X, sows=True), model))(model)
+        assert same is model
+        return y
+
+    model.train()
+    y = changing(model)
+    assert_close(model.y[...], y)
+    assert_close(model.norm.mean[...], 0.01 * X.mean((0, 1, 2)))
+
+    @fuse
+    def functional(state):
+        inner = nnx.merge(nnx.graphdef(model), state, copy=True)
+        return inner(X), nnx.state(inner, nnx.BatchStat)
+
+    state = nnx.state(model)
+    new = jax.jit(lambda: functional(state))()[1]
+    assert_close(new["norm"]["mean"][...], 0.0199 * X.mean((0, 1, 2)))
+
+
 def test_the_table_gives_each_layer_once_and_computes_nothing(variables):
     shapes = jax.eval_shape(lambda: (variables, X))
-    for function in (FORWARD, jax.jit(FORWARD), jaxbn.swap(FORWARD), WAYS["in jit"]()):
+    plain = FORWARD, jax.jit(FORWARD)
+    for function in (*plain, jaxbn.swap(FORWARD), WAYS["in jit"]()):
         with compilations() as seen:
             lines = [line.split() for line in str(jaxbn.explain(function, *shapes)).splitlines()]
         assert not seen
-        assert lines[1:] == [
+        assert ("yet." in lines[0]) == (function in plain)
+        assert lines[-2:] == [
             ["first", "float32[8,4,4,8]", "dense,", "bias,", "residual,", "relu"],
             ["second", "float32[8,4,4,8]", "dense,", "bias,", "relu,", "max", "pool"],
         ]

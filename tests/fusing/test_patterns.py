@@ -112,6 +112,15 @@ def ensemble(net, x):
     return net.under(lambda f: jax.vmap(f, (None, 0, 0, 0)), member, x, kernels, kernels[:, 0])
 
 
+def on_one_input(net, x):
+    def member(scale):
+        params = {"scale": scale, "bias": net.weights["a"]["bias"]}
+        y, state = net.batch_norm(params, net.state["a"], x, net.train, convention="flax")
+        return pool(relu(y)), state
+
+    return jax.vmap(member, out_axes=(0, None))(net.weights["a"]["kernel"][0, 0, :2])
+
+
 def inside(transform, body=block):
     return lambda net, x: net.under(transform, body, x)
 
@@ -154,6 +163,18 @@ CASES = {
     "channels first": (
         lambda n, x: relu(n.norm(x.transpose(0, 3, 1, 2), axis=1)).max(-1), "relu, max pool",
     ),
+    "a pool in another layout": (
+        lambda n, x: pool(relu(n.norm(x.transpose(0, 3, 1, 2), axis=1)).transpose(0, 2, 3, 1)),
+        "relu, max pool",
+    ),
+    "a maximum in another layout": (
+        after(lambda y: relu(y).transpose(3, 2, 0, 1)[:, None].max((1, 4))), "relu, max pool",
+    ),
+    "a pool of each example": (
+        inside(mapped("i", 0, None), lambda n, x: pool(relu(n.norm(x, axis_name="i")))),
+        "relu, max pool",
+    ),
+    "an ensemble on one input": (on_one_input, "relu, max pool"),
     "a concatenation": (dense_layers, "", "known moments, relu"),
     "an einsum": (einsum("dc,nhwc->nhwd"), "dense, relu"),
     "a mask": (lambda n, x: pool(relu(n.norm(n.biased(n.dense(x)), mask=MASK))), "dense, relu"),
@@ -199,6 +220,11 @@ CASES = {
     "almost hard_swish": (after(lambda y: y * (jax.nn.relu6(y + 2) / 6)), ""),
     "a learned slope": (lambda n, x: jax.nn.leaky_relu(n.norm(x), n.weights["b"]["bias"][0]), ""),
     "a negative slope": (after(lambda y: pool(jax.nn.leaky_relu(y, -0.5))), "leaky_relu"),
+    "a slope of zero": (after(lambda y: pool(jax.nn.leaky_relu(y, 0.0))), "leaky_relu"),
+    "a pool with rows and columns swapped": (after(lambda y: pool(y.swapaxes(1, 2))), ""),
+    "a window of padding": (
+        after(lambda y: jnp.exp(nn.max_pool(y, (2, 2), (2, 2), ((0, 2), (0, 0))))), "",
+    ),
     "a pool after silu": (after(lambda y: pool(jax.nn.silu(y))), "silu"),
     "a pool after a residual": (lambda n, x: pool(block(n, x)), WHOLE),
     "a maximum over channels": (after(lambda y: relu(y).max(-1)), "relu"),
@@ -262,6 +288,7 @@ POOLS = {
     "2×2": windowed((2, 2), (2, 2), "VALID"),
     "with gaps and a rest": windowed((2, 1), (3, 4), "VALID"),
     "uneven": windowed((4, 3), (3, 1), ((3, 0), (0, 2))),
+    "padded beyond its windows": windowed((2, 2), (4, 2), ((0, 3), (1, 2))),
     "the batch too": lambda y: y.max(0),
 }
 
@@ -275,7 +302,9 @@ def test_pools_with_ties_and_scales_of_any_sign(name):
         normal(SHAPE, 1, "float64").round(),
     )
     assert fused_parts(program) == ["leaky_relu, max pool"]
-    assert disagreement(program, second=True, weights=weights, x=x) < 1e-10
+    # With this window, JAX's own forward mode and reverse mode choose differently at a tie.
+    second = name != "padded beyond its windows"
+    assert disagreement(program, second=second, weights=weights, x=x) < 1e-10
 
 
 @pytest.mark.parametrize("name", list(POOLS)[:3])

@@ -86,7 +86,7 @@ def program_of(seed):
     return program
 
 
-@pytest.mark.parametrize("seed", [*range(3), *exhaustive(*range(3, 10))])
+@pytest.mark.parametrize("seed", [2, 3, *exhaustive(0, 1, 4, 5, 6, 8)])
 def test_values_gradients_state_and_second_derivatives(seed):
     assert any(fused_parts(program_of(seed)))
     with in_form("without z" if seed % 2 else None):

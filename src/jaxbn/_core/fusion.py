@@ -1,7 +1,7 @@
 """Runs a marked layer together with those of its neighbours that the program proves it can take."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -29,6 +29,7 @@ class Fused:
     y: Node  # the last value that it makes
     has_residual: bool
     residual: Node | None = None  # unless the call had its own
+    order: Sequence[int] = ()  # how the program's pool has the axes of ours
     linear: Linear | None = None
     forms: list[bool] | None = None  # as in `block.forms`, if a block took the linear layer
     spares_bias: bool = False
@@ -47,12 +48,12 @@ class Fuser:
         nodes: Operands = layer.tree.unflatten(marked.operands)
         has_residual = nodes.inputs.residual is not None
         fused = Fused(marked, layer.plan, nodes.inputs.x, marked.results[0], has_residual)
-        if all(layer.tree.unflatten(each.in_axes).inputs.x == 0 for each in layer.maps):
-            _take_what_follows(fused, layer, nodes, as_written)
-            fused.x = fused.x if nodes.linear else neighbours.before_widening(fused.x)
-            if not nodes.linear and layer.train is not None:
-                with marked.context():
-                    fused.linear = linear.describe(fused.x, len(layer.maps))
+        _take_what_follows(fused, layer, nodes, as_written)
+        fused.x = fused.x if nodes.linear else neighbours.before_widening(fused.x)
+        is_mapped = all(layer.tree.unflatten(each.in_axes).inputs.x == 0 for each in layer.maps)
+        if is_mapped and not nodes.linear and layer.train is not None:
+            with marked.context():
+                fused.linear = linear.describe(fused.x, len(layer.maps))
         # The passes can write the type of x, or that of their arithmetic.
         ends = [node.aval.dtype for node in (fused.y, fused.residual) if node]
         if set(ends) == {fused.x.aval.dtype} and not has_residual:
@@ -60,6 +61,7 @@ class Fuser:
 
         with marked.context():
             y, *state = self._run(fused, layer, nodes)
+            y = y.transpose(fused.order).reshape(fused.y.shape) if fused.plan.pool else y
             y = y.astype(fused.y.aval.dtype)
         marked.finish([None, *state])
         _skip_steps(marked.results[0], fused.y)
@@ -89,9 +91,9 @@ class Fuser:
         fused.linear, mapped, maps = operands.linear, _mapped_parts(fused.linear), []
         for each in layer.maps:
             axes = layer.tree.unflatten(each.in_axes)
-            axes = with_neighbours(axes, axes.inputs.x, 0, mapped)
+            axes = with_neighbours(axes, axes.inputs.x, each.out_axes[0], mapped)
             maps.append(each._replace(in_axes=tuple(tree.flatten_up_to(axes))))
-        return Layer(fused.plan, layer.train, tree, tuple(maps))(*leaves, run=run)
+        return Layer(fused.plan, layer.train, tree, tuple(maps)).apply(*leaves, run=run)
 
     def _without_idle_work(self, fused: Fused, inputs: step.Inputs) -> step.Inputs:
         plan, x = fused.plan, fused.x
@@ -143,9 +145,10 @@ def _take_what_follows(
         activation, y = found[0], neighbours.after_narrowing(found[1])
     plan = plan._replace(activation=activation)
     if activation.keeps_order and not (fused.has_residual or nodes.inputs.mask or plan.ghost_size):
-        pool = neighbours.max_pool(y, tuple(axis + len(layer.maps) for axis in plan.axes))
-        if pool:
-            plan, y = plan._replace(pool=pool), neighbours.after_narrowing(y.readers[0])
+        mapped = sum(each.out_axes[0] == 0 for each in layer.maps)
+        if pooled := neighbours.max_pool(y, tuple(axis + mapped for axis in plan.axes)):
+            plan, fused.order = plan._replace(pool=pooled.pool), pooled.order
+            y = neighbours.after_narrowing(pooled.result)
     fused.plan, fused.y = plan, y
 
 

@@ -46,7 +46,7 @@ class Layer(NamedTuple):
     tree: Any  # of its operands
     maps: tuple[Map, ...] = ()  # from the inside out
 
-    def __call__(self, *leaves: Any, run: Callable[..., Any] = dispatch.run) -> list[Array]:
+    def apply(self, *leaves: Any, run: Callable[..., Any] = dispatch.run) -> list[Array]:
         def each(*leaves: Any) -> tuple[Array, ...]:
             inputs, traced, linear = self.tree.unflatten(leaves)
             y, state = run(self.plan, inputs, traced if self.train is None else self.train, linear)
@@ -76,7 +76,7 @@ def run(
 
 
 def _evaluate(*leaves: Any, layer: Layer) -> list[Array]:
-    return layer(*leaves)
+    return layer.apply(*leaves)
 
 
 def _abstract_evaluate(*avals: Any, layer: Layer) -> Sequence[Any]:
@@ -90,7 +90,7 @@ def _jitted(layer: Layer) -> Any:
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, layer: Layer) -> Any:
     moving = tuple(None if isinstance(tangent, ad.Zero) else tangent for tangent in tangents)
-    results, (dy, *_) = sparse_jvp(layer.__call__, tuple(primals), moving)
+    results, (dy, *_) = sparse_jvp(layer.apply, tuple(primals), moving)
     return results, [dy, *(ad.Zero(jax.typeof(value).to_tangent_aval()) for value in results[1:])]
 
 
@@ -151,7 +151,7 @@ def _out_axes(layer: Layer, added: Map, leaves: Sequence[Any]) -> tuple[int | No
         return results, tuple(flags)
 
     each = jax.vmap(
-        lambda *given: seen(*layer(*given)), added.in_axes, axis_name=added.name,
+        lambda *given: seen(*layer.apply(*given)), added.in_axes, axis_name=added.name,
         axis_size=added.size,
     )  # fmt: skip
     count = len(jax.eval_shape(each, *leaves))

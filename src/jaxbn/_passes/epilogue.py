@@ -90,7 +90,9 @@ class Epilogue(NamedTuple):
 
     @property
     def keeps_order(self) -> bool:
-        return TABLE[self.name].keeps_order and self.parameter >= 0
+        """A slope of zero makes values tie that differ in their derivative."""
+        entry = TABLE[self.name]
+        return entry.keeps_order and (not entry.parameter or self.parameter > 0)
 
     @property
     def follows_from_output(self) -> bool:

@@ -1,5 +1,7 @@
 """The steps next to a normalization, other than linear layers and activations."""
 
+from typing import Any, NamedTuple
+
 from jaxbn._passes.pooling import Maximum, Slide, Window
 from jaxbn._program.graph import Node
 
@@ -35,19 +37,53 @@ def addend(y: Node) -> Node | None:
     return other if other.aval.update(weak_type=False) == y.aval == total.aval else None
 
 
-def max_pool(y: Node, reduced: tuple[int, ...]) -> Window | Maximum | None:
+class Pooled(NamedTuple):
+    pool: Window | Maximum
+    result: Node
+    order: list[int]  # transposes the pool of y to the result, but for axes of size 1
+
+
+def before_pool(y: Node) -> tuple[Node, list[int | None]]:
+    """Past the steps that lay y out for a pool, and the axis of y that each axis there is."""
+    axes: list[int | None] = [*range(len(y.shape))]
+    while reader := only_reader(y):
+        sizes = [size for size in y.shape if size != 1]
+        if reader.op == "transpose":
+            axes = [axes[axis] for axis in reader.params["permutation"]]
+        elif (
+            reader.op in ("broadcast_in_dim", "reshape", "squeeze")
+            and [size for size in reader.shape if size != 1] == sizes
+            and (reader.op != "reshape" or reader.params["dimensions"] is None)
+        ):
+            kept = (axis for axis, size in zip(axes, y.shape, strict=True) if size != 1)
+            axes = [None if size == 1 else next(kept) for size in reader.shape]
+        else:
+            break
+        y = reader
+    return y, axes
+
+
+def max_pool(y: Node, reduced: tuple[int, ...]) -> Pooled | None:
     """The pool that is all that reads y, if it keeps to the axes that the statistics reduce."""
-    reader, rank = only_reader(y), len(y.shape)
+    moved, axes = before_pool(y)
+    reader, rank = only_reader(moved), len(y.shape)
+    if not reader or reader.aval.size == 0:
+        return None
     pool: Window | Maximum | None = None
-    if reader and reader.op == "reduce_max":
-        pool = Maximum(tuple(axis - rank for axis in reader.params["axes"]))
-    elif reader and reader.op == "reduce_window_max":
-        pool = _window(reader)
-    fits = pool and all(
+    left = [*range(rank)]
+    if reader.op == "reduce_max":
+        gone = {axes[axis] for axis in reader.params["axes"]}
+        pool = Maximum(tuple(axis - rank for axis in left if axis in gone))
+        left = [axis for axis in left if axis not in gone]
+    elif reader.op == "reduce_window_max":
+        pool = _window(reader, [None if axis is None else axis - rank for axis in axes])
+    if not (pool and pool.axes) or not all(
         axis + rank in reduced and isinstance(y.shape[axis], int) and not y.aval.sharding.spec[axis]
         for axis in pool.axes
-    )
-    return pool if reader and pool and pool.axes and fits and reader.aval.size != 0 else None
+    ):
+        return None
+    order = [left.index(axis) for axis in axes if axis in left]
+    return Pooled(pool, reader, order + [axis for axis in range(len(left)) if axis not in order])
 
 
 def added_bias(x: Node, reduced: tuple[int, ...]) -> tuple[Node, Node] | None:
@@ -67,22 +103,23 @@ def joined_along(x: Node, axis: int) -> list[Node]:
     return [part for part in x.operands if part.shape[axis]] if is_joined else []
 
 
-def _window(node: Node) -> Window | None:
-    params, rank = node.params, len(node.shape)
+def _window(pool: Node, axes: list[Any]) -> Window | None:
+    params, slides = pool.params, []
+    if {*params["base_dilation"], *params["window_dilation"]} != {1}:
+        return None
     geometry = params["window_dimensions"], params["window_strides"], params["padding"]
-    slides = [
-        Slide(axis, size, stride, tuple(padding))
-        for axis, size, stride, padding in zip(range(-rank, 0), *geometry, strict=True)
-        if (size, stride, *padding) != (1, 1, 0, 0)
-    ]
-    is_dense = {*params["base_dilation"], *params["window_dilation"]} == {1}
-    # A window of nothing but padding gives -Inf, which is no value of y.
-    meets_y = all(
-        isinstance(end, int) and isinstance(slide.size, int) and 0 <= end < slide.size
-        for slide in slides
-        for end in slide.padding
-    )
-    return Window(tuple(slides)) if is_dense and meets_y else None
+    for axis, length, count, size, stride, (before, after) in zip(
+        axes, pool.operands[0].shape, pool.shape, *geometry, strict=True
+    ):
+        if (size, stride, before, after) == (1, 1, 0, 0):
+            continue
+        if axis is None or not all(isinstance(n, int) for n in (length, size, before, after)):
+            return None
+        # A window of nothing but padding gives -Inf, which is no value of y.
+        if min(before, after) < 0 or before >= size or (count - 1) * stride - before >= length:
+            return None
+        slides.append(Slide(axis, size, stride, (before, after)))
+    return Window(tuple(slides)) if slides == sorted(slides) else None  # the order decides ties
 
 
 def _is_cast(node: Node) -> bool:

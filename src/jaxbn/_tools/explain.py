@@ -1,6 +1,8 @@
 """Tells what `fuse` does with each layer of a function, and why it does no more."""
 
 import dataclasses
+import functools
+import itertools
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -11,14 +13,14 @@ import numpy as np
 from jaxbn._core import fusion, marker
 from jaxbn._core.fusion import Fused
 from jaxbn._passes.epilogue import IDENTITY
-from jaxbn._program import patterns
+from jaxbn._program import neighbours, patterns
 from jaxbn._program.graph import Node
 from jaxbn._program.splice import Splicer
-from jaxbn._tools import edits, fuse, intercept, trees
+from jaxbn._tools import containers, edits, fuse, intercept, nnx_calls, trees
 
 _UNSEEN = (
-    "not reached: it is unused, is not jaxbn's layer (swap it), has an activation of its own, or "
-    "is differentiated inside the function (put fuse inside grad)"
+    "not reached: it is unused, is Flax's own layer (swap it, and see `where`), has an activation "
+    "of its own, or is differentiated inside the function (put fuse inside grad)"
 )
 _POOLS = ("reduce_window_max", "reduce_max")
 _FORMS: dict[tuple[bool, ...], str] = {
@@ -38,6 +40,7 @@ class Row(NamedTuple):
 @dataclasses.dataclass(frozen=True, repr=False)
 class Explanation:
     layers: tuple[Row, ...]
+    is_applied: bool = True  # or else the function would first need `swap` or `fuse`
 
     def __repr__(self) -> str:
         if not self.layers:
@@ -47,7 +50,9 @@ class Explanation:
             for row in self.layers
         ]
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in table)
+        lines = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in table]
+        note = "The function is not fused yet. Under swap or fuse it would be:"
+        return "\n".join(lines if self.is_applied else [note, *lines])
 
 
 def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
@@ -68,42 +73,44 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
     Returns:
       The table, to print. Its `layers` have the fields `name`, `input`, `fused` and `reasons`.
     """
-    calls = _calls(function, args, kwargs)
-    if not calls:
-        calls = _calls(_fused(function, args, kwargs), args, kwargs)
-    return Explanation(tuple(row for call in dict.fromkeys(calls) for row in call))
+    call = functools.partial(function, *args, **kwargs)
+    if calls := _calls(call):
+        return Explanation(tuple(itertools.chain(*calls)))
+    fused: Any = fuse.fuse(function)
+    if not nnx_calls.models_in(call):
+        fused = fuse.fuse(lambda *a, **k: intercept.Edited(function, edits.Swap({}))(*a, **k))
+    calls = _calls(functools.partial(fused, *args, **kwargs))
+    return Explanation(tuple(itertools.chain(*calls)), is_applied=False)
 
 
-def _fused(function: Any, args: Any, kwargs: Any) -> Any:
-    """As `swap` makes it, unless it is a function of NNX models."""
-    if fuse.parted((function, args, kwargs), fuse.is_nnx)[0]:
-        return fuse.fuse(function)
-    return fuse.fuse(lambda *a, **k: intercept.Edited(function, edits.Swap({}))(*a, **k))
-
-
-def _calls(function: Any, args: Any, kwargs: Any) -> list[tuple[Row, ...]]:
+def _calls(call: Any) -> list[tuple[Row, ...]]:
     """The rows of each call of a fused function that this one makes."""
     calls: list[tuple[dict[int, str], list[Fused], Any]] = []
 
     def splicer(arguments: Any) -> Splicer:
         found: list[Fused] = []
-        calls.append((_names(arguments), found, jax.tree.leaves(arguments)))  # ids stay unique
+        calls.append((_names(arguments), found, containers.found(arguments, _is_data)))  # keeps ids
         return Splicer(marker.primitive, lambda: fusion.Fuser(found.append), reuses=False)
 
-    def trace(given: list[Any]) -> None:
-        function, args, kwargs = with_given(given)
-        function(*args, **kwargs)
+    def trace(arrays: list[Any], state: Any) -> None:
+        models, others = iter(nnx.merge(graph, state) if graph else ()), iter(arrays)
+        parts = (next(others if _is_data(part) else models) for part in given)
+        containers.replaced(call, is_given, parts)()
 
-    given, with_given = fuse.parted((function, args, kwargs), _is_data)
-    library = sys.modules["flax.nnx"] if any(map(fuse.is_nnx, given)) else jax
+    def is_given(part: Any) -> bool:
+        return _is_data(part) or nnx_calls.is_nnx(part)
+
+    given, models = containers.found(call, is_given), nnx_calls.models_in(call)
+    nnx: Any = sys.modules.get("flax.nnx")
+    graph, state = nnx.split(models) if models else (None, None)
     with intercept.setting(fuse.splicer_for, splicer), marker.marking(object()):  # no old trace
-        library.eval_shape(trace, given)
+        jax.eval_shape(trace, list(filter(_is_data, given)), state)
     return [tuple(_rows(names, found)) for names, found, _ in calls]
 
 
 def _is_data(leaf: Any) -> bool:
     is_float = isinstance(leaf, np.ndarray) and jax.numpy.issubdtype(leaf.dtype, np.inexact)
-    return is_float or isinstance(leaf, jax.Array | jax.ShapeDtypeStruct) or fuse.is_nnx(leaf)
+    return is_float or isinstance(leaf, jax.Array | jax.ShapeDtypeStruct)
 
 
 def _names(arguments: Any) -> dict[int, str]:
@@ -176,7 +183,8 @@ def _why_not_before(fused: Fused) -> str | None:
 
 def _why_not_after(fused: Fused) -> str | None:
     activation: Any = fused.plan.activation
-    readers = [reader.op for reader in fused.y.readers]
+    readers = [reader.op for reader in neighbours.before_pool(fused.y)[0].readers]
+    readers = readers if set(readers) & set(_POOLS) else [node.op for node in fused.y.readers]
     if fused.plan.pool:
         return None
     if any(op in _POOLS for op in readers):
@@ -187,10 +195,14 @@ def _why_not_after(fused: Fused) -> str | None:
         return "a residual, mask or ghost batches, or its window, keep the pool out"
     if activation != IDENTITY or not readers or set(readers) <= {*patterns.PRODUCTS}:
         return None
+    if fused.has_residual and readers == ["add"]:
+        return "a block takes one residual"
     if len(readers) > 1:
         return f"the output has {len(readers)} readers"
     return {
-        "opaque": "the output leaves its function, loop, branch or checkpoint",
+        "opaque": "the output leaves its function, or enters a loop, branch, checkpoint or layer",
+        "jaxbn_layer": None,
+        "custom_jvp_call": "what follows has a derivative of its own, and is no known activation",
         "add": "a later layer takes the sum, or its terms differ in shape or type",
         "max": "a maximum is not relu, whose gradient at 0 differs; use jax.nn.relu",
     }.get(readers[0], f"`{readers[0]}` follows, and starts no known activation")

@@ -1,17 +1,19 @@
 """Fuses each layer in a function with its neighbours, without an edit to its source."""
 
+import dataclasses
 import functools
-import sys
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, TypeVar, cast
 
 import jax
-from jax.experimental.jet import JetTracer
+from jax.experimental.jet import JetTrace
+from jax.extend.core import take_current_trace
 
 from jaxbn._core import fusion, marker
 from jaxbn._passes.types import is_staged, is_traced
 from jaxbn._program.splice import Splicer
+from jaxbn._tools import containers, nnx_calls
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -22,13 +24,15 @@ splicer_for: ContextVar[Callable[[Any], Splicer]] = ContextVar(
 )
 
 
+@dataclasses.dataclass(eq=False)
 class Fusing:
-    def __init__(self, function: Callable[..., Any]) -> None:
-        if not callable(function):
-            raise TypeError(f"function must be callable, got {type(function).__name__}.")
+    function: Callable[..., Any]
+
+    def __post_init__(self) -> None:
+        if not callable(self.function):
+            raise TypeError(f"function must be callable, got {type(self.function).__name__}.")
         # `jit` reads the names of arguments from the signature.
-        functools.update_wrapper(self, function, updated=())
-        self.function = function
+        functools.update_wrapper(self, self.function, updated=())
 
     def jaxbn_parts(self) -> tuple[Any, ...]:
         return (self.function,)
@@ -38,13 +42,18 @@ class Fusing:
         return self if instance is None else functools.partial(self, instance)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        function, splicer = self.function, splicer_for.get()(([self.function], args, kwargs))
-        if any(isinstance(leaf, JetTracer) for leaf in jax.tree.leaves((args, kwargs))):
-            return function(*args, **kwargs)  # jet cannot pass a fused layer's derivative rules
+        call = functools.partial(self.function, *args, **kwargs)
+        with take_current_trace() as trace:
+            in_jet = isinstance(trace, JetTrace)  # it cannot pass a fused layer's derivative rules
+        if in_jet:
+            return call()
         # Outside jit each step runs at once, as written, and only inner programs can gain.
-        call = _as_one_program if is_staged() else _directly
+        staged, splicer = is_staged(), splicer_for.get()(([self.function], args, kwargs))
         with marker.marking(marker.marking.value or True), splicer.applied():
-            return call(function, args, kwargs)
+            if not staged:
+                return call()
+            run = functools.partial(_as_one_program, getattr(self, "__name__", "function"))
+            return nnx_calls.through(run, call) if nnx_calls.models_in(call) else run(call)
 
 
 def fuse(function: Function) -> Function:
@@ -67,47 +76,14 @@ def fuse(function: Function) -> Function:
     return cast(Function, Fusing(function))
 
 
-def _directly(function: Any, args: Any, kwargs: Any) -> Any:
-    return function(*args, **kwargs)
+def _as_one_program(name: str, call: Callable[[], Any]) -> Any:
+    """Under a `jit` that closes over all arguments, so flags and strings stay what they are."""
+    results = []
 
+    def program() -> list[Any]:
+        results.append(call())
+        return containers.found(results[-1], is_traced)
 
-def _as_one_program(function: Any, args: Any, kwargs: Any) -> Any:
-    """Under a `jit` that takes only NNX's objects and returns only what it traced.
-
-    All else is closed over, so flags and strings stay what they are.
-    """
-    models, with_models = parted((function, args, kwargs), is_nnx)
-    rebuild: list[Any] = []
-
-    def program(models: list[Any]) -> list[Any]:
-        function, args, kwargs = with_models(models)
-        results, with_results = parted(
-            function(*args, **kwargs), lambda leaf: is_traced(leaf) or is_nnx(leaf)
-        )
-        rebuild[:] = [with_results]
-        return results
-
-    program.__name__ = program.__qualname__ = getattr(function, "__name__", "fused")
-    results = (sys.modules["flax.nnx"] if models else jax).jit(program, inline=True)(models)
-    return rebuild[0](results)
-
-
-def parted(tree: Any, takes: Callable[[Any], bool]) -> tuple[list[Any], Callable[[Any], Any]]:
-    """Some leaves, and the way to a tree with others in their place. NNX's objects are leaves."""
-    structure: Any
-    leaves, structure = jax.tree.flatten(tree, is_nnx)
-    taken = {index: leaf for index, leaf in enumerate(leaves) if takes(leaf)}
-    if not taken:
-        return [], lambda _: tree
-    places, rest = list(taken), [None if i in taken else leaf for i, leaf in enumerate(leaves)]
-
-    def with_others(others: Any) -> Any:
-        given = dict(zip(places, others, strict=True))
-        return structure.unflatten(given.get(index, leaf) for index, leaf in enumerate(rest))
-
-    return list(taken.values()), with_others
-
-
-def is_nnx(value: Any) -> bool:
-    nnx = sys.modules.get("flax.nnx")
-    return nnx is not None and isinstance(value, nnx.Pytree | nnx.Variable)
+    program.__name__ = program.__qualname__ = f"fused_{name}"
+    arrays = jax.jit(program, inline=True)()
+    return containers.replaced(results.pop(), is_traced, arrays)
