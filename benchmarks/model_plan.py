@@ -12,7 +12,7 @@ from benchmarks.jax_work import Case
 IMAGES, FOR_U_NET = (128, 224, 224, 3), (32, 256, 256, 3)
 CONTENDERS = (
     "Flax", "Flax, remat", "Flax, remat of all but products", "swap", "swap, remat_policy", "jaxbn",
-    "jaxbn, layers apart", "no batch norm",
+    "no batch norm",
 )  # fmt: skip
 
 

@@ -31,6 +31,7 @@ def model_of(norm=nn.BatchNorm, train=True, **fields):
     def body(_, x):
         z = nn.Dense(8)(x)
         y = nn.relu(norm(not train, name="first", **fields)(z) + x)
+        y = nn.max_pool(y, (2, 1), padding="SAME")
         y = nn.relu(norm(not train, name="second", **fields)(nn.Dense(8)(y)))
         return nn.max_pool(y, (2, 2), (2, 2))
 
@@ -59,7 +60,7 @@ def step(forward):
 def is_fused(function, *arguments):
     program = str(jax.make_jaxpr(function)(*arguments))
     assert "jaxbn_layer" not in program
-    return "jaxbn_pool_choose" in program
+    return "jaxbn_pool_probe" in program
 
 
 WAYS = {
@@ -395,9 +396,9 @@ def test_the_table_gives_each_layer_once_and_computes_nothing(variables):
             lines = [line.split() for line in str(jaxbn.explain(function, *shapes)).splitlines()]
         assert not seen
         assert ("yet." in lines[0]) == (function in plain)
-        assert lines[-2:] == [
-            ["first", "float32[8,4,4,8]", "dense,", "bias,", "residual,", "relu"],
-            ["second", "float32[8,4,4,8]", "dense,", "bias,", "relu,", "max", "pool"],
+        assert [line[:6] for line in lines[-2:]] == [
+            ["first", "float32[8,4,4,8]", "dense,", "bias,", "residual,", "relu,"],
+            ["second", "float32[8,4,4,8]", "dense,", "bias,", "relu,", "max"],
         ]
     assert "put fuse inside grad" in str(jaxbn.explain(step(FORWARD), *shapes))
     assert "No batch-norm layer" in str(jaxbn.explain(jnp.sin, X))

@@ -137,7 +137,7 @@ def einsum(formula):
     return lambda n, x: relu(n.norm(jnp.einsum(formula, n.weights["a"]["kernel"][0, 0], x)))
 
 
-WHOLE = "dense, residual, relu"
+WHOLE, AFTER = "dense, residual, relu", ", a max pool's gradient"
 # The program, and what is fused with each of its layers in training.
 CASES = {
     "a block": (block, WHOLE),
@@ -177,7 +177,9 @@ CASES = {
     "an ensemble on one input": (on_one_input, "relu, max pool"),
     "a concatenation": (dense_layers, "", "known moments, relu"),
     "an einsum": (einsum("dc,nhwc->nhwd"), "dense, relu"),
-    "a mask": (lambda n, x: pool(relu(n.norm(n.biased(n.dense(x)), mask=MASK))), "dense, relu"),
+    "a mask": (
+        lambda n, x: pool(relu(n.norm(n.biased(n.dense(x)), mask=MASK))), "dense, relu" + AFTER,
+    ),
     "silu by hand": (after(lambda y: jax.nn.sigmoid(y) * y), "silu"),
     "another slope": (after(lambda y: pool(jax.nn.leaky_relu(y, 0.3))), "leaky_relu, max pool"),
     "in jit": (inside(jax.jit), WHOLE),
@@ -205,7 +207,7 @@ CASES = {
     "y is read again": (lambda n, x: relu(n.sow(n.norm(x)) + x), ""),
     "the sum is read again": (lambda n, x: relu(n.sow(n.norm(x) + x)), "residual"),
     "the sigmoid of silu is read": (lambda n, x: (y := n.norm(x)) * n.sow(jax.nn.sigmoid(y)), ""),
-    "the pool's input is read": (lambda n, x: pool(n.sow(relu(n.norm(x)))), "relu"),
+    "the pool's input is read": (lambda n, x: pool(n.sow(relu(n.norm(x)))), "relu" + AFTER),
     "y is added to itself": (after(lambda y: relu(y + y)), ""),
     "a residual that broadcasts": (lambda n, x: relu(n.norm(x) + x[:1]), ""),
     "a residual from its own state": (residual_from_own_state, "dense"),
@@ -219,14 +221,14 @@ CASES = {
     "silu of another value": (lambda n, x: n.norm(x) * jax.nn.sigmoid(x), ""),
     "almost hard_swish": (after(lambda y: y * (jax.nn.relu6(y + 2) / 6)), ""),
     "a learned slope": (lambda n, x: jax.nn.leaky_relu(n.norm(x), n.weights["b"]["bias"][0]), ""),
-    "a negative slope": (after(lambda y: pool(jax.nn.leaky_relu(y, -0.5))), "leaky_relu"),
-    "a slope of zero": (after(lambda y: pool(jax.nn.leaky_relu(y, 0.0))), "leaky_relu"),
+    "a negative slope": (after(lambda y: pool(jax.nn.leaky_relu(y, -0.5))), "leaky_relu" + AFTER),
+    "a slope of zero": (after(lambda y: pool(jax.nn.leaky_relu(y, 0.0))), "leaky_relu" + AFTER),
     "a pool with rows and columns swapped": (after(lambda y: pool(y.swapaxes(1, 2))), ""),
     "a window of padding": (
         after(lambda y: jnp.exp(nn.max_pool(y, (2, 2), (2, 2), ((0, 2), (0, 0))))), "",
     ),
-    "a pool after silu": (after(lambda y: pool(jax.nn.silu(y))), "silu"),
-    "a pool after a residual": (lambda n, x: pool(block(n, x)), WHOLE),
+    "a pool after silu": (after(lambda y: pool(jax.nn.silu(y))), "silu" + AFTER),
+    "a pool after a residual": (lambda n, x: pool(block(n, x)), WHOLE + AFTER),
     "a maximum over channels": (after(lambda y: relu(y).max(-1)), "relu"),
     "a contraction that swaps rows": (einsum("dc,nhwc->nwhd"), "relu"),
     "a transposed output": (between(lambda z: z.swapaxes(1, 2)), "relu"),
@@ -235,6 +237,7 @@ CASES = {
 QUICK = (
     "a late residual", "a 3×3 with a bias, pooled", "a concatenation", "in scan", "in an ensemble",
     "in vmap over one batch", "in shard_map", "relu with another derivative",
+    "the pool's input is read",
 )  # fmt: skip
 
 

@@ -34,6 +34,7 @@ class Fused:
     forms: list[bool] | None = None  # as in `block.forms`, if a block took the linear layer
     spares_bias: bool = False
     reuses_moments: bool = False
+    pools_afterwards: bool = False
 
 
 class Fuser:
@@ -66,6 +67,7 @@ class Fuser:
         marked.finish([None, *state])
         _skip_steps(marked.results[0], fused.y)
         fused.y.array = y
+        _pool_afterwards(fused)
         self._listen(fused)
 
     def _run(self, fused: Fused, layer: Layer, nodes: Operands) -> list[Array]:
@@ -150,6 +152,17 @@ def _take_what_follows(
             plan, fused.order = plan._replace(pool=pooled.pool), pooled.order
             y = neighbours.after_narrowing(pooled.result)
     fused.plan, fused.y = plan, y
+
+
+def _pool_afterwards(fused: Fused) -> None:
+    """Runs the windowed pools of y that the block could not put first, such as a U-Net's."""
+    y, plan = fused.y, fused.plan
+    for reader in y.readers:
+        if window := neighbours.window_over(y, reader):
+            spec = Spec(plan.axes, y.aval.dtype, plan.implementation, False, pool=window)
+            with reader.step.context():
+                reader.step.finish([derivatives.pool_alone(spec, y.array)])
+            fused.pools_afterwards = True
 
 
 def _skip_steps(first: Node, last: Node) -> None:

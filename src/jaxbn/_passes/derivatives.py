@@ -259,3 +259,17 @@ def _pooled(spec: Spec, at: Point, probed: Pull) -> Array:
     at = at._replace(x=choice.taken)
     probed = probed._replace(dy=_pooled_probe(spec, choice, at, probed.dy))
     return spec.pool.shaped(_normalize(spec._replace(pool=None), at, probed))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def pool_alone(spec: Spec, y: Array) -> Array:
+    """A pool that cannot come first. Its gradient is a gather all the same."""
+    return spec.pool(y)
+
+
+@pool_alone.defjvp
+def _pool_alone_tangent(spec: Spec, arguments: Any, tangents: Any) -> tuple[Array, Array]:
+    (y,), (dy,) = arguments, tangents
+    y, sign = sharding.align(y, jnp.ones((1,) * y.ndim, y.dtype))
+    taken, note = _choose(spec, y, sign)
+    return taken, _take(spec, pooling.Choice(y, sign, taken, note), dy)

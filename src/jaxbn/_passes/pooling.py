@@ -63,7 +63,7 @@ class Window(NamedTuple):
 
     def choose(self, x: Array, sign: Array) -> tuple[Array, Array]:
         """The note is the place in the window, which a byte holds."""
-        if self._is_large:
+        if self.is_large:
             best, first = self(x * sign), x
             for axis, _, stride, (before, _) in self.slides:
                 starts = np.arange(best.shape[axis], dtype=np.int32) * stride - before
@@ -82,7 +82,7 @@ class Window(NamedTuple):
 
         A pooled axis is split in two for that: runs of `stride` positions, and those in a run.
         """
-        if self._is_large:
+        if self.is_large:
             return jax.vjp(self.__call__, (at.x * at.sign).astype(change.dtype))[1](change)[0]
         axes = [slide.axis + change.ndim for slide in self.slides]
         inner = [axis + count for count, axis in enumerate(axes, 1)]
@@ -106,7 +106,7 @@ class Window(NamedTuple):
         return jax.lax.slice(whole, (0,) * whole.ndim, at.x.shape)
 
     @property
-    def _is_large(self) -> bool:
+    def is_large(self) -> bool:
         """Too large to write out place by place. XLA's own, slower, pooling then serves."""
         sizes, reaches = zip(*((s.size, len(s.reach)) for s in self.slides), strict=True)
         return math.prod(sizes) > 64 or math.prod(reaches) > 16

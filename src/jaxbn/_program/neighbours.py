@@ -77,13 +77,18 @@ def max_pool(y: Node, reduced: tuple[int, ...]) -> Pooled | None:
         left = [axis for axis in left if axis not in gone]
     elif reader.op == "reduce_window_max":
         pool = _window(reader, [None if axis is None else axis - rank for axis in axes])
-    if not (pool and pool.axes) or not all(
-        axis + rank in reduced and isinstance(y.shape[axis], int) and not y.aval.sharding.spec[axis]
-        for axis in pool.axes
-    ):
+    if not (pool and _is_whole(y, pool) and {axis + rank for axis in pool.axes} <= set(reduced)):
         return None
     order = [left.index(axis) for axis in axes if axis in left]
     return Pooled(pool, reader, order + [axis for axis in range(len(left)) if axis not in order])
+
+
+def window_over(y: Node, reader: Node) -> Window | None:
+    """The window of this reader of y, if it is a max pool whose gradient `Window` can gather."""
+    if reader.op != "reduce_window_max" or reader.aval.size == 0:
+        return None
+    window = _window(reader, [*range(-len(y.shape), 0)])
+    return window if window and _is_whole(y, window) and not window.is_large else None
 
 
 def added_bias(x: Node, reduced: tuple[int, ...]) -> tuple[Node, Node] | None:
@@ -101,6 +106,12 @@ def joined_along(x: Node, axis: int) -> list[Node]:
     """The parts of a concatenation along this axis, or none."""
     is_joined = x.op == "concatenate" and x.params["dimension"] == axis
     return [part for part in x.operands if part.shape[axis]] if is_joined else []
+
+
+def _is_whole(y: Node, pool: Window | Maximum) -> bool:
+    """Whether it pools any axes, and each has a known size and lies on one device."""
+    spec = y.aval.sharding.spec
+    return bool(pool.axes) and all(isinstance(y.shape[a], int) and not spec[a] for a in pool.axes)
 
 
 def _window(pool: Node, axes: list[Any]) -> Window | None:

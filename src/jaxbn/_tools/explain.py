@@ -160,6 +160,7 @@ def _parts(fused: Fused) -> Iterator[str]:
         "residual": fused.has_residual,
         fused.plan.activation.name: fused.plan.activation != IDENTITY,  # type: ignore[attr-defined]
         "max pool": fused.plan.pool,
+        "a max pool's gradient": fused.pools_afterwards,
     }
     yield from (name for name, is_fused in named.items() if is_fused)
 
