@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import types
 
+import flax
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -159,13 +160,16 @@ def test_containers_come_back_as_they_were_made(variables):
 
     def forward(x, unsortable):
         y = FORWARD(variables, x)[0]
-        return Features({"stem": x, "head": y}, types.SimpleNamespace(y=y, given=unsortable))
+        return Features(
+            flax.core.freeze({"stem": x, "head": y}),
+            types.SimpleNamespace(y={"b": y, "a": x}, given=unsortable),
+        )
 
     def run(forward, x):
         given = {1: 2, "a": 3}
         features = forward(x, given)
         assert features.more.given is given
-        return tuple(features.by_stage.values()), features.more.y
+        return tuple(features.by_stage.values()), tuple(features.more.y.values())
 
     assert_close(jax.jit(functools.partial(run, jaxbn.swap(forward)))(X), run(forward, X))
 
@@ -386,6 +390,26 @@ def test_an_nnx_model_may_be_read_only_bound_or_changed(nnx):
     state = nnx.state(model)
     new = jax.jit(lambda: functional(state))()[1]
     assert_close(new["norm"]["mean"][...], 0.0199 * X.mean((0, 1, 2)))
+
+
+@pytest.mark.nnx
+def test_nnx_references_and_replaced_layers(nnx):
+    def built():
+        return jaxbn.nnx.swap(nnx.Sequential(nnx.BatchNorm(8, rngs=nnx.Rngs(0))))
+
+    with nnx.var_defaults(ref=True):
+        with_references = nnx.Sequential(jaxbn.nnx.BatchNorm(8))
+    jax.jit(jaxbn.nnx.fuse(lambda model: model(X)))(with_references)
+    assert_close(with_references.layers[0].mean[...], X.mean((0, 1, 2)))
+
+    @nnx.jit
+    def run(model):
+        old = model.layers[0]
+        old(X)
+        jaxbn.nnx.fuse(lambda m: setattr(m, "layers", built().layers))(model)
+        return old.mean[...], model.layers[0].mean[...]
+
+    assert_close(run(built()), (0.01 * X.mean((0, 1, 2)), np.zeros(8)))
 
 
 def test_the_table_gives_each_layer_once_and_computes_nothing(variables):

@@ -40,27 +40,33 @@ def _mapped(value: Any, takes: Any, function: Any, around: tuple[int, ...] = ())
 
 def _opened(value: Any) -> tuple[list[Any], Any]:
     """What it holds directly, and the way to one like it that holds other things."""
-    if type(value) in (dict, collections.defaultdict):
+    is_pytree = jax.tree_util.is_tree_node(type(value))
+    if type(value) in (dict, collections.defaultdict) or (
+        isinstance(value, dict) and not is_pytree
+    ):
         return list(value.values()), functools.partial(_with_values, value)
     if isinstance(value, flax.core.FrozenDict):
-        return [value.unfreeze()], lambda new: type(value)(*new)
+        return [dict(value.items())], lambda new: type(value)(*new)
     if inspect.ismethod(value):
         return [value.__self__], lambda new: types.MethodType(value.__func__, *new)
     if type(value) is functools.partial:
         parts = [value.func, value.args, value.keywords]
         return parts, lambda new: functools.partial(new[0], *new[1], **new[2])
-    if jax.tree_util.is_tree_node(type(value)):
+    if is_pytree:
         tree: Any
         parts, tree = jax.tree.flatten(value, lambda part: part is not value)
         return parts, tree.unflatten
-    names = list(vars(value)) if isinstance(value, types.SimpleNamespace) else []
-    if dataclasses.is_dataclass(type(value)) and not isinstance(value, flax.linen.Module):
-        names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
+    names = []
+    if isinstance(value, types.SimpleNamespace) or (
+        dataclasses.is_dataclass(type(value)) and not isinstance(value, flax.linen.Module)
+    ):
+        every = [*getattr(value, "__dict__", ()), *getattr(value, "__dataclass_fields__", ())]
+        names = [name for name in dict.fromkeys(every) if hasattr(value, name)]
     return [getattr(value, name) for name in names], functools.partial(_with_fields, value, names)
 
 
 def _with_values(mapping: Any, values: list[Any]) -> Any:
-    twin = mapping.copy()
+    twin = copy.copy(mapping)
     twin.update(zip(mapping, values, strict=True))
     return twin
 

@@ -16,7 +16,7 @@ from jaxbn._passes.epilogue import IDENTITY
 from jaxbn._program import neighbours, patterns
 from jaxbn._program.graph import Node
 from jaxbn._program.splice import Splicer
-from jaxbn._tools import containers, edits, fuse, intercept, nnx_calls, trees
+from jaxbn._tools import containers, edits, fuse, intercept, trees
 
 _UNSEEN = (
     "not reached: it is unused, is Flax's own layer (swap it, and see `where`), has an activation "
@@ -77,7 +77,7 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
     if calls := _calls(call):
         return Explanation(tuple(itertools.chain(*calls)))
     fused: Any = fuse.fuse(function)
-    if not nnx_calls.models_in(call):
+    if not fuse.models_in(call):
         fused = fuse.fuse(lambda *a, **k: intercept.Edited(function, edits.Swap({}))(*a, **k))
     calls = _calls(functools.partial(fused, *args, **kwargs))
     return Explanation(tuple(itertools.chain(*calls)), is_applied=False)
@@ -98,9 +98,9 @@ def _calls(call: Any) -> list[tuple[Row, ...]]:
         containers.replaced(call, is_given, parts)()
 
     def is_given(part: Any) -> bool:
-        return _is_data(part) or nnx_calls.is_nnx(part)
+        return _is_data(part) or fuse.is_nnx(part)
 
-    given, models = containers.found(call, is_given), nnx_calls.models_in(call)
+    given, models = containers.found(call, is_given), fuse.models_in(call)
     nnx: Any = sys.modules.get("flax.nnx")
     graph, state = nnx.split(models) if models else (None, None)
     with intercept.setting(fuse.splicer_for, splicer), marker.marking(object()):  # no old trace

@@ -2,18 +2,20 @@
 
 import dataclasses
 import functools
+import sys
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, TypeVar, cast
 
 import jax
+from flax.errors import TraceContextError
 from jax.experimental.jet import JetTrace
 from jax.extend.core import take_current_trace
 
 from jaxbn._core import fusion, marker
 from jaxbn._passes.types import is_staged, is_traced
 from jaxbn._program.splice import Splicer
-from jaxbn._tools import containers, nnx_calls
+from jaxbn._tools import containers
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -50,10 +52,7 @@ class Fusing:
         # Outside jit each step runs at once, as written, and only inner programs can gain.
         staged, splicer = is_staged(), splicer_for.get()(([self.function], args, kwargs))
         with marker.marking(marker.marking.value or True), splicer.applied():
-            if not staged:
-                return call()
-            run = functools.partial(_as_one_program, getattr(self, "__name__", "function"))
-            return nnx_calls.through(run, call) if nnx_calls.models_in(call) else run(call)
+            return _as_one_program(call) if staged else call()
 
 
 def fuse(function: Function) -> Function:
@@ -76,14 +75,44 @@ def fuse(function: Function) -> Function:
     return cast(Function, Fusing(function))
 
 
-def _as_one_program(name: str, call: Callable[[], Any]) -> Any:
-    """Under a `jit` that closes over all arguments, so flags and strings stay what they are."""
+def _as_one_program(call: Any) -> Any:
+    """Under a `jit` that takes only NNX's models, so flags and strings stay what they are."""
+    # `nnx.jit` writes every variable back, which fails for a model that the caller may only read.
+    is_lent = {id(model): _is_writable(model) for model in models_in(call)}
     results = []
 
-    def program() -> list[Any]:
-        results.append(call())
-        return containers.found(results[-1], is_traced)
+    def lends(value: Any) -> bool:
+        return is_lent.get(id(value), False)
 
-    program.__name__ = program.__qualname__ = f"fused_{name}"
-    arrays = jax.jit(program, inline=True)()
-    return containers.replaced(results.pop(), is_traced, arrays)
+    def returns(value: Any) -> bool:
+        return is_traced(value) or (bool(models) and is_nnx(value) and id(value) not in is_lent)
+
+    def program(copies: list[Any]) -> list[Any]:
+        results.append(containers.replaced(call, lends, copies)())
+        return containers.found(results[-1], returns)
+
+    models = [model for model in models_in(call) if lends(model)]
+    program.__name__ = program.__qualname__ = f"fused_{getattr(call.func, '__name__', 'function')}"
+    returned = (sys.modules["flax.nnx"] if models else jax).jit(program, inline=True)(models)
+    return containers.replaced(results.pop(), returns, returned)
+
+
+def is_nnx(value: Any) -> bool:
+    nnx = sys.modules.get("flax.nnx")  # some pairs of jax and flax cannot import it
+    return nnx is not None and isinstance(value, nnx.Pytree | nnx.Variable)
+
+
+def models_in(value: Any) -> list[Any]:
+    return containers.found(value, is_nnx) if "flax.nnx" in sys.modules else []
+
+
+def _is_writable(model: Any) -> bool:
+    """NNX lets only the trace that made a variable change it."""
+    nnx = sys.modules["flax.nnx"]
+    variables = [node for _, node in nnx.iter_graph(model) if isinstance(node, nnx.Variable)]
+    try:
+        for variable in variables:
+            variable.set_raw_value(variable.get_raw_value())
+    except TraceContextError:
+        return False
+    return bool(variables)

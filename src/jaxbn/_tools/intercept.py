@@ -58,7 +58,7 @@ class Edited:
     def chooses(self, path: trees.Path) -> bool:
         return self.where is None or bool(self.where(path))
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.under(keys.Keyed.of((self.edit, self.where)), *args, **kwargs)
 
     def under(self, key: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -77,7 +77,7 @@ class Checked(Edited):
 
     checked = False
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         refuse_nnx(*args, *kwargs.values())
         result = super().__call__(*args, **kwargs)
         if not self.checked:
