@@ -23,7 +23,7 @@ def eager_function() -> Callable[[], Any]:
 
 
 def compilation(contender: str, name: str) -> Callable[[], Any]:
-    shape = (32, 128, 64) if name.endswith("layers") else (8, 128, 128, 3)
+    shape = (8, 128, 128, 3) if name == "ResNet-50" else (32, 128, 64)
     program = jax_work.model(contender, name, jax_work.Case(shape))
 
     def work() -> None:
@@ -33,30 +33,23 @@ def compilation(contender: str, name: str) -> Callable[[], Any]:
     return work
 
 
+def compare(race: timer.Race, name: str, ours: timer.Builder, theirs: timer.Builder) -> None:
+    times = race({"jaxbn": ours, "Flax": theirs})
+    timer.row(
+        name, *timer.milliseconds(times.values()), *timer.ratios([times["Flax"] / times["jaxbn"]])
+    )
+
+
 def main() -> None:
     timer.header("", "jaxbn, ms", "Flax, ms", "against Flax")
+    flax = partial(eager_module, "Flax")
     with timer.racing(rounds=3) as race:
-
-        def compare(name: str, ours: timer.Builder, theirs: timer.Builder) -> None:
-            times = race({"jaxbn": ours, "Flax": theirs})
-            timer.row(
-                name,
-                *timer.milliseconds(times.values()),
-                *timer.ratios([times["Flax"] / times["jaxbn"]]),
-            )
-
-        compare(
-            f"eager module, {shapes.SMALL}",
-            partial(eager_module, "jaxbn"),
-            partial(eager_module, "Flax"),
-        )
-        compare("eager function, beside that module", eager_function, partial(eager_module, "Flax"))
-        for name in ("50 layers", "500 layers", "ResNet-50"):
-            compare(
-                f"trace and compile a gradient under swap, {name}",
-                partial(compilation, "swap", name),
-                partial(compilation, "Flax", name),
-            )
+        compare(race, f"eager module, {shapes.SMALL}", partial(eager_module, "jaxbn"), flax)
+        compare(race, "eager function, beside that module", eager_function, flax)
+    with timer.racing(rounds=1) as race:
+        for name in ("per-point", "50 layers", "500 layers", "ResNet-50"):
+            both = (partial(compilation, who, name) for who in ("swap", "Flax"))
+            compare(race, f"trace and compile a gradient under swap, {name}", *both)
 
 
 if __name__ == "__main__":
