@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.extend.core import get_opaque_trace_state
 
 from jaxbn._passes.epilogue import Epilogue
 
@@ -103,9 +104,16 @@ def is_computed(value: Any) -> bool:
     return not is_traced(value) or value.to_concrete_value() is not None
 
 
+def is_transformed() -> bool:
+    """Whether any `jit`, `grad`, `vmap` or the like is around this call."""
+    with jax.core.eval_context():
+        untraced = get_opaque_trace_state()
+    return bool(get_opaque_trace_state() != untraced)
+
+
 def is_staged() -> bool:
     """Whether operations go into a program, as under `jit`, and are not run at once."""
-    return not is_computed(jax.lax.iota(np.int32, 1))
+    return is_transformed() and not is_computed(jax.lax.iota(np.int32, 1))
 
 
 def is_complex(dtype: Any) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 from jax.extend import core
 
+from jaxbn._passes.types import is_transformed
 from jaxbn._program import graph
 from jaxbn._program.graph import Node
 
@@ -54,9 +55,7 @@ class _Recorder(StandIn):
 
 def record(function: Callable[..., Any], *arguments: Any) -> tuple[Any, Node | None]:
     """The function's result, and its node if it is a traced array."""
-    with jax.core.eval_context():
-        untraced = core.get_opaque_trace_state()
-    if core.get_opaque_trace_state() == untraced:
+    if not is_transformed():
         return function(*arguments), None
     recorder = _Recorder()
     with recorder.current():
