@@ -33,9 +33,8 @@ def renorm_variance(state: Arrays, convention: Convention, epsilon: Any) -> Arra
     return jnp.where(_is_initial(state), 1, padded) if convention.averages_std else padded
 
 
-@functools.partial(
-    jax.jit, static_argnames="convention"
-)  # one trace serves each number of features
+# One trace serves each number of features.
+@functools.partial(jax.jit, static_argnames="convention")
 def update(
     state: Arrays, batch: Moments, convention: Convention, rate: Any, epsilon: Any
 ) -> dict[str, Array]:

@@ -64,9 +64,8 @@ class Splicer:
         run: Any = functools.partial(self._run, program, operands)
         avals = [variable.aval for variable in jaxpr.invars]
         traced = jax.make_jaxpr(run)(*avals)
-        if (
-            traced.consts and not jaxpr.constvars
-        ):  # not every step can hold a program with constants
+        # Not every step can hold a program with constants.
+        if traced.consts and not jaxpr.constvars:
             traced = jax.make_jaxpr(jax.jit(core.jaxpr_as_fun(traced)))(*avals)
         inner = traced.jaxpr.replace(debug_info=jaxpr.debug_info)
         return inner if isinstance(program, core.Jaxpr) else core.ClosedJaxpr(inner, traced.consts)

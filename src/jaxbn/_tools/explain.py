@@ -76,9 +76,11 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
     call = functools.partial(function, *args, **kwargs)
     if calls := _calls(call):
         return Explanation(tuple(itertools.chain(*calls)))
-    fused: Any = fuse.fuse(function)
-    if not fuse.models_in(call):
-        fused = fuse.fuse(lambda *a, **k: intercept.Edited(function, edits.Swap({}))(*a, **k))
+    fused: Any
+    if fuse.models_in(call):
+        fused = fuse.fuse(function)
+    else:  # as `swap` makes it, but finding no layer is no error here
+        fused = intercept.Edited(function, edits.Swap({}), fuses=True)
     calls = _calls(functools.partial(fused, *args, **kwargs))
     return Explanation(tuple(itertools.chain(*calls)), is_applied=False)
 

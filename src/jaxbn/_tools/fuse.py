@@ -78,7 +78,8 @@ def fuse(function: Function) -> Function:
 def _as_one_program(call: Any) -> Any:
     """Under a `jit` that takes only NNX's models, so flags and strings stay what they are."""
     # `nnx.jit` writes every variable back, which fails for a model that the caller may only read.
-    is_lent = {id(model): _is_writable(model) for model in models_in(call)}
+    given = models_in(call)
+    is_lent = {id(model): _is_writable(model) for model in given}
     results = []
 
     def lends(value: Any) -> bool:
@@ -91,7 +92,7 @@ def _as_one_program(call: Any) -> Any:
         results.append(containers.replaced(call, lends, copies)())
         return containers.found(results[-1], returns)
 
-    models = [model for model in models_in(call) if lends(model)]
+    models = [model for model in given if lends(model)]
     program.__name__ = program.__qualname__ = f"fused_{getattr(call.func, '__name__', 'function')}"
     returned = (sys.modules["flax.nnx"] if models else jax).jit(program, inline=True)(models)
     return containers.replaced(results.pop(), returns, returned)
