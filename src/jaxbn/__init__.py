@@ -8,11 +8,7 @@ from jaxbn._core.options import Renorm
 from jaxbn._layers.linen import BatchNorm
 from jaxbn._passes.native import load_kernel
 from jaxbn._passes.remat import remat_policy
-from jaxbn._tools.convert import from_flax, from_keras, from_torch, to_flax, to_keras, to_torch
-from jaxbn._tools.diagnose import LayerReport, Report
-from jaxbn._tools.explain import explain
-from jaxbn._tools.fold import fold_linear
-from jaxbn._tools.fuse import fuse
+from jaxbn._tools.fold.plan import fold_linear
 from jaxbn._tools.linen import (
     constrain,
     diagnose,
@@ -23,7 +19,18 @@ from jaxbn._tools.linen import (
     recalibrate,
     swap,
 )
-from jaxbn._tools.statistics import merge
+from jaxbn._tools.measure.diagnose import LayerReport, Report
+from jaxbn._tools.measure.statistics import merge
+from jaxbn._tools.rewrite.explain import explain
+from jaxbn._tools.rewrite.fuse import fuse
+from jaxbn._tools.variables.convert import (
+    from_flax,
+    from_keras,
+    from_torch,
+    to_flax,
+    to_keras,
+    to_torch,
+)
 
 __version__ = "0.1.0"
 

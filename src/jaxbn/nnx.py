@@ -1,7 +1,6 @@
 """jaxbn for Flax NNX. `import jaxbn` leaves it out until it is used, and so leaves out NNX."""
 
 from jaxbn._layers.nnx import BatchNorm
-from jaxbn._tools.fuse import fuse
 from jaxbn._tools.nnx import (
     constrain,
     diagnose,
@@ -12,6 +11,7 @@ from jaxbn._tools.nnx import (
     recalibrate,
     swap,
 )
+from jaxbn._tools.rewrite.fuse import fuse
 
 __all__ = [
     "BatchNorm",

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import jaxbn
-from jaxbn._tools import batches as loader
+from jaxbn._tools.measure import batches as loader
 from tests.accuracy import normal
 from tests.helpers import assert_close, assert_same, column, compilations
 from tests.tools.nets import Net, both_layers, build, scrambled, two_layers

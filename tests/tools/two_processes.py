@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 import jaxbn
-from jaxbn._tools import trees
+from jaxbn._tools.variables import trees
 from tests.helpers import assert_close
 from tests.tools.frameworks import Linen, X
 

@@ -1,1 +1,1 @@
-"""Tools for whole linen models."""
+"""Tools for whole models. `linen` and `nnx` are the public faces of the folders here."""

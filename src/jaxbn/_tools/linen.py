@@ -6,14 +6,17 @@ from typing import Any
 import optax
 from jax import Array
 
-from jaxbn._tools import batches as loader
-from jaxbn._tools import edits, pairs, probe, regularize, statistics, trees
-from jaxbn._tools.diagnose import Report, report
-from jaxbn._tools.fold import plan
-from jaxbn._tools.folded import Folded
-from jaxbn._tools.intercept import Checked, Edited, refuse_nnx
-from jaxbn._tools.regularize import Rule
-from jaxbn._tools.trees import Forward, Variables, Where
+from jaxbn._tools.fold import pairs
+from jaxbn._tools.fold.folded import Folded
+from jaxbn._tools.fold.plan import plan
+from jaxbn._tools.measure import batches as loader
+from jaxbn._tools.measure import probe, statistics
+from jaxbn._tools.measure.diagnose import Report, report
+from jaxbn._tools.rewrite import edits
+from jaxbn._tools.rewrite.intercept import Checked, Edited, refuse_nnx
+from jaxbn._tools.variables import regularize, trees
+from jaxbn._tools.variables.regularize import Rule
+from jaxbn._tools.variables.trees import Forward, Variables, Where
 
 
 def swap(forward: Forward, where: Where = None, **options: Any) -> Forward:

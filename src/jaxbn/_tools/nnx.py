@@ -17,12 +17,15 @@ from jaxbn._core.options import Options
 from jaxbn._layers import shared
 from jaxbn._layers.nnx import BatchNorm, arrays, set_options
 from jaxbn._passes.types import promoted
-from jaxbn._tools import batches as loader
-from jaxbn._tools import edits, pairs, probe, regularize, statistics, trees
-from jaxbn._tools.diagnose import Report, report
-from jaxbn._tools.fold import in_its_place, plan
-from jaxbn._tools.regularize import Rule
-from jaxbn._tools.trees import Path, Where
+from jaxbn._tools.fold import pairs
+from jaxbn._tools.fold.plan import in_its_place, plan
+from jaxbn._tools.measure import batches as loader
+from jaxbn._tools.measure import probe, statistics
+from jaxbn._tools.measure.diagnose import Report, report
+from jaxbn._tools.rewrite import edits
+from jaxbn._tools.variables import regularize, trees
+from jaxbn._tools.variables.regularize import Rule
+from jaxbn._tools.variables.trees import Path, Where
 
 Model = TypeVar("Model")
 Forward = Callable[[Any, Any], Any] | None

@@ -23,7 +23,7 @@ from jaxbn._core.conventions import Convention
 from jaxbn._layers import shared
 from jaxbn._passes import sharding
 from jaxbn._passes.types import Moments, promoted, working_dtype
-from jaxbn._tools.tally import Sample, Tally
+from jaxbn._tools.measure.tally import Sample, Tally
 
 # A number travels as bytes, which survive a cast of the variables to half precision.
 _SHIFTS = (0, 8, 16, 24)

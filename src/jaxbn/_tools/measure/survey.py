@@ -10,9 +10,11 @@ import numpy as np
 
 from jaxbn._layers import shared
 from jaxbn._program import graph
-from jaxbn._tools import batches as loader
-from jaxbn._tools import keys, probe, trees
-from jaxbn._tools.tally import Tally
+from jaxbn._tools.measure import batches as loader
+from jaxbn._tools.measure import probe
+from jaxbn._tools.measure.tally import Tally
+from jaxbn._tools.rewrite import keys
+from jaxbn._tools.variables import trees
 
 
 class Survey(NamedTuple):

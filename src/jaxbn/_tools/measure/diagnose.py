@@ -9,9 +9,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxbn._tools import trees
-from jaxbn._tools.survey import survey
-from jaxbn._tools.tally import Tally
+from jaxbn._tools.measure.survey import survey
+from jaxbn._tools.measure.tally import Tally
+from jaxbn._tools.variables import trees
 
 # How far a layer may be off, in deviations or as the logarithm of a ratio of them.
 _TYPICAL_GAP = 0.25

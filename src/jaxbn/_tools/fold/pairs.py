@@ -20,8 +20,8 @@ from jaxbn._layers import shared
 from jaxbn._passes.types import is_traced, working_dtype
 from jaxbn._program import graph, patterns
 from jaxbn._program.graph import Node
-from jaxbn._tools import trees
-from jaxbn._tools.trees import Path
+from jaxbn._tools.variables import trees
+from jaxbn._tools.variables.trees import Path
 
 _MARK = "jaxbn_norm"
 # Each leaves the values of its first operand as they are, but for rounding and their places.

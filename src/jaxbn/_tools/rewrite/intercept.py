@@ -15,8 +15,9 @@ import jax
 from flax import traverse_util
 
 from jaxbn._layers import linen, shared
-from jaxbn._tools import keys, trees
-from jaxbn._tools.fuse import fuse
+from jaxbn._tools.rewrite import keys
+from jaxbn._tools.rewrite.fuse import fuse
+from jaxbn._tools.variables import trees
 
 _CALLS = [inspect.unwrap(kind.__call__) for kind in (linen.BatchNorm, nn.BatchNorm)]
 _MARK = "jaxbn_mark"

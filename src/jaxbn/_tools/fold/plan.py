@@ -13,8 +13,9 @@ from jax import Array
 from jaxbn._core import checks, step
 from jaxbn._layers import shared
 from jaxbn._passes.types import Arrays, working_dtype
-from jaxbn._tools import pairs, trees, weights
-from jaxbn._tools.trees import Path
+from jaxbn._tools.fold import pairs, weights
+from jaxbn._tools.variables import trees
+from jaxbn._tools.variables.trees import Path
 
 
 class Folding(NamedTuple):

@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxbn._core import checks, conventions, running
 from jaxbn._passes.types import Arrays, working_dtype
-from jaxbn._tools import trees
+from jaxbn._tools.variables import trees
 
 Layer = tuple[dict[str, Array], dict[str, Array]]
 

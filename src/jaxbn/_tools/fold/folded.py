@@ -9,7 +9,9 @@ import jax
 import numpy as np
 
 from jaxbn._layers import shared
-from jaxbn._tools import fold, intercept, keys, pairs, trees
+from jaxbn._tools.fold import pairs, plan
+from jaxbn._tools.rewrite import intercept, keys
+from jaxbn._tools.variables import trees
 
 _FLAX_CALL = nn.Dense.__call__
 
@@ -25,7 +27,7 @@ class Folded:
         self,
         forward: trees.Forward,
         variables: trees.Variables,
-        folding: fold.Folding,
+        folding: plan.Folding,
         example: Any,
     ) -> None:
         self._forward, leaves = forward, trees.flat(variables)
@@ -46,7 +48,7 @@ class Folded:
                 )
         self._proved = collections.deque([self._route((example,), {})], 64)
 
-    def variables(self, given: trees.Variables, folding: fold.Folding) -> Any:
+    def variables(self, given: trees.Variables, folding: plan.Folding) -> Any:
         shifts = {path: folding.shifts[pair] for pair, path in self._shifts.items() if path}
         return trees.edited(given, folding.weights | shifts | dict.fromkeys(self._removed))
 
@@ -118,7 +120,7 @@ def _skip(call: shared.Call) -> shared.Call:
         return call
     kept = call.params if call.tag == _SCALES else {}
     shift = -call.state["mean"] if call.tag == _SHIFTS else kept.get("bias")
-    return call._replace(instead=lambda call: fold.in_its_place(call, shift, kept.get("scale")))
+    return call._replace(instead=lambda call: plan.in_its_place(call, shift, kept.get("scale")))
 
 
 def _shift_path(pair: pairs.Pair, taken: Mapping[trees.Path, Any]) -> trees.Path:

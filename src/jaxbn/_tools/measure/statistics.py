@@ -11,8 +11,8 @@ from jax.typing import ArrayLike
 
 from jaxbn._core import checks
 from jaxbn._passes.types import is_complex, is_traced, working_dtype
-from jaxbn._tools import trees
-from jaxbn._tools.survey import survey
+from jaxbn._tools.measure.survey import survey
+from jaxbn._tools.variables import trees
 
 Method = Literal["average", "pooled"]
 

@@ -16,7 +16,8 @@ from jaxbn._passes.epilogue import IDENTITY
 from jaxbn._program import neighbours, patterns
 from jaxbn._program.graph import Node
 from jaxbn._program.splice import Splicer
-from jaxbn._tools import containers, edits, fuse, intercept, trees
+from jaxbn._tools.rewrite import containers, edits, fuse, intercept
+from jaxbn._tools.variables import trees
 
 _UNSEEN = (
     "not reached: it is unused, is Flax's own layer (swap it, and see `where`), has an activation "

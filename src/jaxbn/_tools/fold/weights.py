@@ -15,8 +15,8 @@ import numpy as np
 
 from jaxbn._passes.types import working_dtype
 from jaxbn._program.graph import Node
-from jaxbn._tools.pairs import Link, Pair, UnprovedError, way_back
-from jaxbn._tools.trees import Path
+from jaxbn._tools.fold.pairs import Link, Pair, UnprovedError, way_back
+from jaxbn._tools.variables.trees import Path
 
 Arrays = Mapping[Path, np.ndarray]
 Turn = Mapping[Any, int]  # the iteration of each loop

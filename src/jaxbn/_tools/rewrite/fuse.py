@@ -15,7 +15,7 @@ from jax.extend.core import take_current_trace
 from jaxbn._core import fusion, marker
 from jaxbn._passes.types import is_staged, is_traced
 from jaxbn._program.splice import Splicer
-from jaxbn._tools import containers
+from jaxbn._tools.rewrite import containers
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

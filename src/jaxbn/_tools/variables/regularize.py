@@ -9,7 +9,7 @@ import optax
 from jax import Array
 
 from jaxbn._passes.types import is_complex, rounded_to, working_dtype
-from jaxbn._tools import trees
+from jaxbn._tools.variables import trees
 
 Rule = Callable[[Array], Array] | None
 

@@ -1,0 +1,1 @@
+"""Merges batch norms into the linear layers next to them, for inference."""

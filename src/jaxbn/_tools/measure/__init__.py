@@ -1,0 +1,1 @@
+"""Tools that measure a data set: `recalibrate` and `diagnose`."""

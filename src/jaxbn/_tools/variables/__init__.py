@@ -1,0 +1,1 @@
+"""Tools that need only a model's variables, and never run it."""
