@@ -1,6 +1,8 @@
 """The trainer's checkpoints: those of the last two epochs."""
 
 import contextlib
+import hashlib
+import json
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -8,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 import orbax.checkpoint as ocp
 from jax.experimental import multihost_utils
 
@@ -27,7 +30,11 @@ def writing(place: Path) -> Iterator[None]:
 
 
 def save(folder: Path, epoch: int, state: Any, curves: Curves) -> None:
-    items = ocp.args.Composite(state=ocp.args.StandardSave(state), curves=ocp.args.JsonSave(curves))
+    items = ocp.args.Composite(
+        state=ocp.args.StandardSave(state),
+        curves=ocp.args.JsonSave(curves),
+        checksum=ocp.args.JsonSave(_checksum(state, curves)),
+    )
     options = ocp.CheckpointManagerOptions(
         preservation_policy=ocp.checkpoint_managers.LatestN(2),
         cleanup_tmp_directories=True,
@@ -40,25 +47,48 @@ def save(folder: Path, epoch: int, state: Any, curves: Curves) -> None:
 def newest(folder: Path, template: Any) -> tuple[Any, Curves] | None:
     """The state and curves of the newest checkpoint that is whole. Later ones are moved aside."""
     steps = sorted((p for p in folder.glob("*") if p.name.isdecimal()), key=lambda p: -int(p.name))
-    items = ocp.args.Composite(
-        state=ocp.args.StandardRestore(template), curves=ocp.args.JsonRestore()
-    )
     damaged = {}
     for step in steps:
         try:
-            with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as checkpointer:
-                saved = checkpointer.restore(step, args=items)
+            saved = _restore(step, template)
         except Exception as error:
             damaged[step] = _brief(error)
         else:
             _move_aside(damaged)
-            return saved["state"], saved["curves"]
+            return saved
     if damaged:
         sys.exit(
             f"error: no checkpoint in {folder} can be read ({damaged[steps[0]]}); "
             "to start anew, remove that folder or choose another --out."
         )
     return None
+
+
+def _restore(step: Path, template: Any) -> tuple[Any, Curves]:
+    items = {"state": ocp.args.StandardRestore(template), "curves": ocp.args.JsonRestore()}
+    if _saved_with_checksum(step):
+        items["checksum"] = ocp.args.JsonRestore()
+    with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as checkpointer:
+        saved = checkpointer.restore(step, args=ocp.args.Composite(**items))
+    state, curves = saved["state"], saved["curves"]
+    if "checksum" in items and saved["checksum"] != _checksum(state, curves):
+        raise ValueError("its checksum does not match")
+    return state, curves
+
+
+def _saved_with_checksum(step: Path) -> bool:
+    """Earlier releases saved none. Orbax's list of the items tells that from one that is lost."""
+    if (step / "checksum").exists():
+        return True
+    return "checksum" in json.loads((step / "_CHECKPOINT_METADATA").read_text())["item_handlers"]
+
+
+def _checksum(state: Any, curves: Curves) -> dict[str, str]:
+    """Orbax does not notice damage to an array's values."""
+    digest = hashlib.sha256(json.dumps(curves, sort_keys=True).encode())
+    for leaf in jax.tree.leaves(state):
+        digest.update(np.asarray(leaf).tobytes())
+    return {"sha256": digest.hexdigest()}
 
 
 def _move_aside(damaged: dict[Path, str]) -> None:

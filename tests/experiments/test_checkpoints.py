@@ -20,17 +20,43 @@ def three_epochs(tmp_path_factory):
     return folder
 
 
-def truncate(folder, pattern):
+def change(folder, pattern, edit):
     files = [file for file in folder.glob(pattern) if file.is_file()]
     assert files
     for file in files:
-        file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
+        content = edit(file.read_bytes())
+        file.unlink() if content is None else file.write_bytes(content)
 
 
-@pytest.mark.parametrize("pattern", ["**/*", "curves/*", "state/**/d/*", "state/_METADATA"])
-def test_a_damaged_checkpoint_gives_way_to_the_one_before(pattern, three_epochs, tmp_path, capsys):
+def truncate(content):
+    return content[: len(content) // 2]
+
+
+def flip(content):
+    """Only in the file that holds the array's values, as is `blank`."""
+    return content[:9000] + bytes(byte ^ 1 for byte in content[9000:9001]) + content[9001:]
+
+
+def blank(content):
+    return content[:8192] + bytes(len(content[8192:12288])) + content[12288:]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "edit"),
+    [
+        *((name, truncate) for name in ("**/*", "curves/*", "state/**/d/*", "state/_METADATA")),
+        ("state/**/d/*", flip),
+        ("state/**/d/*", blank),
+        ("curves/*", lambda content: content.replace(b"3", b"7")),
+        ("checksum/*", truncate),
+        ("checksum/*", lambda content: None),
+    ],
+)
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(
+    pattern, edit, three_epochs, tmp_path, capsys
+):
     folder = shutil.copytree(three_epochs, tmp_path / "checkpoints")
-    truncate(folder / "3", pattern)
+    change(folder / "3", pattern, edit)
     assert checkpoints.newest(folder, STATE)[1] == {"epoch": [2]}
     assert "epoch 3 is damaged" in capsys.readouterr().out
     assert len(list(tmp_path.glob("damaged-*/state"))) == 1
@@ -38,9 +64,17 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(pattern, three_epochs,
     assert checkpoints.newest(folder, STATE)[1] == {"epoch": [3]}
 
 
+@pytest.mark.parametrize("edit", [bytes, truncate, lambda content: None])
+def test_a_lost_checksum_does_not_pass_for_an_earlier_release(edit, three_epochs, tmp_path):
+    folder = shutil.copytree(three_epochs, tmp_path / "checkpoints")
+    shutil.rmtree(folder / "3" / "checksum", ignore_errors=True)
+    change(folder / "3", "_CHECKPOINT_METADATA", edit)
+    assert checkpoints.newest(folder, STATE)[1] == {"epoch": [2]}
+
+
 def test_with_no_whole_checkpoint_nothing_is_touched(three_epochs, tmp_path):
     folder = shutil.copytree(three_epochs, tmp_path / "checkpoints")
-    truncate(folder, "**/*")
+    change(folder, "**/*", truncate)
     with pytest.raises(SystemExit, match=r"^error: no checkpoint .*$"):
         checkpoints.newest(folder, STATE)
     assert len(list(folder.iterdir())) == 2
