@@ -23,6 +23,7 @@ IDX_NAMES = (
 )
 MAX_BYTES = 1 << 30  # of one array; MNIST's largest has 47 MB
 _NPZ_NAMES = ("x_train", "y_train", "x_test", "y_test")
+_NO_NAMES = ("", ".", "..")  # as parts of a path in a zip
 _DEPTH, _MAX_ENTRIES = 4, 10_000  # of the search
 _WANTED = "give the four IDX files, gzipped, zipped or not, or mnist.npz"
 _ADVICE = {
@@ -128,7 +129,16 @@ def _refusal(place: File, files: list[File]) -> DataError:
 def _archive(file: File, raw: IO[bytes]) -> zipfile.ZipFile:
     if not zipfile.is_zipfile(raw):
         raise DataError(f"{file}: not a whole archive; get a new copy.")
-    return zipfile.ZipFile(raw)
+    archive = zipfile.ZipFile(raw)
+    # zipfile.Path only follows plain names, and infers the folders from them.
+    archive.NameToInfo = {}
+    for entry in archive.filelist:
+        parts = re.split(r"[/\\]", entry.filename)
+        if parts[-1] not in _NO_NAMES:
+            entry.filename = "/".join(part for part in parts if part not in _NO_NAMES)
+            archive.NameToInfo[entry.filename] = entry
+    archive.filelist = list(archive.NameToInfo.values())
+    return archive
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ import http.server
 import shutil
 import struct
 import threading
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -43,6 +44,13 @@ def write_npz(folder, **changes):
         folder / "mnist.npz",
         **dict(zip(("x_train", "y_train", "x_test", "y_test"), ARRAYS, strict=True)) | changes,
     )
+
+
+def write_zip(file, entries, compression=zipfile.ZIP_STORED):
+    with zipfile.ZipFile(file, "w", compression) as archive:
+        for name, content in entries.items():
+            archive.writestr(name, content)
+    return file
 
 
 def load(folder=None, download=False):
@@ -84,6 +92,12 @@ def test_a_zip(fill, tmp_path):
     (tmp_path / "in" / "archive").mkdir(parents=True)
     fill(tmp_path / "in" / "archive")
     assert_whole(load(Path(shutil.make_archive(tmp_path / "archive", "zip", tmp_path / "in"))))
+
+
+@pytest.mark.parametrize("folder", ["./", "/", "./a//b/", "../a/", "a\\b\\", ".\\"])
+def test_a_zip_however_it_spells_its_paths(folder, tmp_path):
+    entries = {folder: b""} | {folder + name: content for name, content in FILES.items()}
+    assert_whole(load(write_zip(tmp_path / "a.zip", entries)))
 
 
 @pytest.mark.parametrize(
