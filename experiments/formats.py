@@ -168,13 +168,21 @@ def _read_npz(file: File) -> tuple[Split, Split]:
                 raise DataError(f"{file}: lacks {name}; it must hold {', '.join(_NPZ_NAMES)}.")
             with archive.open(f"{name}.npy") as stream:
                 # np.load would allocate whatever the header claims.
-                np.lib.format.read_magic(stream)
-                shape, fortran, dtype = np.lib.format.read_array_header_1_0(stream)
+                shape, fortran, dtype = _read_npy_header(stream)
                 values = _read_values(stream, f"{file} ({name})", shape, dtype)
                 arrays.append(
                     (f"{file} ({name})", values.reshape(shape, order="F" if fortran else "C"))
                 )
     return _splits(arrays)
+
+
+def _read_npy_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+    version = np.lib.format.read_magic(stream)
+    if version == (1, 0):
+        return np.lib.format.read_array_header_1_0(stream)
+    if version in ((2, 0), (3, 0)):  # which differ only in how they encode the names of fields
+        return np.lib.format.read_array_header_2_0(stream)
+    raise ValueError(f"npy format {version} is unknown")
 
 
 def _read_values(

@@ -2,6 +2,7 @@ import argparse
 import gzip
 import hashlib
 import http.server
+import io
 import shutil
 import struct
 import threading
@@ -44,6 +45,13 @@ def write_npz(folder, **changes):
         folder / "mnist.npz",
         **dict(zip(("x_train", "y_train", "x_test", "y_test"), ARRAYS, strict=True)) | changes,
     )
+
+
+def npy_files(version=(1, 0)):
+    files = {f"{name}.npy": io.BytesIO() for name in ("x_train", "y_train", "x_test", "y_test")}
+    for file, array in zip(files.values(), ARRAYS, strict=True):
+        np.lib.format.write_array(file, array, version)
+    return {name: file.getvalue() for name, file in files.items()}
 
 
 def write_zip(file, entries, compression=zipfile.ZIP_STORED):
@@ -98,6 +106,11 @@ def test_a_zip(fill, tmp_path):
 def test_a_zip_however_it_spells_its_paths(folder, tmp_path):
     entries = {folder: b""} | {folder + name: content for name, content in FILES.items()}
     assert_whole(load(write_zip(tmp_path / "a.zip", entries)))
+
+
+@pytest.mark.parametrize("version", [(1, 0), (2, 0), (3, 0)])
+def test_every_version_of_npy(version, tmp_path):
+    assert_whole(load(write_zip(tmp_path / "a.npz", npy_files(version))))
 
 
 @pytest.mark.parametrize(
