@@ -23,6 +23,7 @@ IDX_NAMES = (
 )
 MAX_BYTES = 1 << 30  # of one array; MNIST's largest has 47 MB
 _NPZ_NAMES = ("x_train", "y_train", "x_test", "y_test")
+_SOUGHT = (*IDX_NAMES, "mnist-npz")
 _NO_NAMES = ("", ".", "..")  # as parts of a path in a zip
 _DEPTH, _MAX_ENTRIES = 4, 10_000  # of the search
 _WANTED = "give the four IDX files, gzipped, zipped or not, or mnist.npz"
@@ -69,16 +70,24 @@ def read(path: Path) -> tuple[Split, Split, File]:
     if path.suffix.lower() not in (".npz", ".zip") and not zipfile.is_zipfile(path):
         raise _refusal(path, [path])
     with _blaming(path), path.open("rb") as raw, _archive(path, raw) as archive:
-        if any(name.endswith(".npy") for name in archive.namelist()):
+        if _is_npz(archive.namelist()):
             return *_read_npz(path), path
         return _read_folder(zipfile.Path(archive))
+
+
+def _is_npz(names: list[str]) -> bool:
+    """One that lacks some arrays counts too, unless the data is there in another form."""
+    if all(f"{name}.npy" in names for name in _NPZ_NAMES):
+        return True
+    other_form = any(_spelled(Path(name)) in _SOUGHT for name in names)
+    return not other_form and any(name.endswith(".npy") for name in names)
 
 
 def _read_folder(root: File) -> tuple[Split, Split, File]:
     files = list(itertools.islice(_files(root), _MAX_ENTRIES))
     folders: dict[str, dict[str, File]] = collections.defaultdict(dict)
     for file in files:
-        if _spelled(file) in (*IDX_NAMES, "mnist-npz"):
+        if _spelled(file) in _SOUGHT:
             # Kaggle's archive also wraps each file in a folder of its name.
             home = file.parent.parent if _spelled(file.parent) == _spelled(file) else file.parent
             folders[str(home)].setdefault(_spelled(file), file)

@@ -113,6 +113,15 @@ def test_every_version_of_npy(version, tmp_path):
     assert_whole(load(write_zip(tmp_path / "a.npz", npy_files(version))))
 
 
+@pytest.mark.parametrize("other", ["mean.npy", "x_train.npy"])
+def test_a_zip_with_another_array_beside_the_data(other, tmp_path):
+    write_npz(tmp_path)
+    for files in (FILES, {"mnist.npz": (tmp_path / "mnist.npz").read_bytes()}):
+        assert_whole(load(write_zip(tmp_path / "a.zip", files | {other: b""})))
+    with pytest.raises(SystemExit, match=r"a\.zip: lacks x_train"):
+        load(write_zip(tmp_path / "a.zip", {"mean.npy": b""}))
+
+
 @pytest.mark.parametrize(
     ("name", "cause"),
     [("mnist_train.CSV", "CSV"), ("a.csv.gz", "CSV"), ("a.tar.gz", "unpack"), ("1.png", "images")],
