@@ -7,8 +7,8 @@ import itertools
 import math
 import re
 import struct
+import warnings
 import zipfile
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -33,22 +33,15 @@ _ADVICE = {
     (".tar", ".tgz", ".7z", ".rar"): "unpack this archive first",
     (".zip", ".npz"): "pass this file itself as --data",
 }
-# zipfile raises a RuntimeError for a password, or for a compression that it lacks.
-_UNREADABLE = (
-    OSError,
-    EOFError,
-    ValueError,
-    RuntimeError,
-    struct.error,
-    zlib.error,
-    zipfile.BadZipFile,
-)
 
 File = Any  # a Path, or a zipfile.Path
 
 
 class DataError(Exception):
     """A problem with the user's files, in one line."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(" ".join(message.splitlines()))  # a damaged name may hold a line break
 
 
 class Split(NamedTuple):
@@ -67,8 +60,9 @@ def read(path: Path) -> tuple[Split, Split, File]:
         return _read_folder(path)
     if _spelled(path) in IDX_NAMES:
         raise DataError(f"{path}: only one of four IDX files; give their folder.")
-    if path.suffix.lower() not in (".npz", ".zip") and not zipfile.is_zipfile(path):
-        raise _refusal(path, [path])
+    with _blaming(path):
+        if path.suffix.lower() not in (".npz", ".zip") and not zipfile.is_zipfile(path):
+            raise _refusal(path, [path])
     with _blaming(path), path.open("rb") as raw, _archive(path, raw) as archive:
         if _is_npz(archive.namelist()):
             return *_read_npz(path), path
@@ -153,9 +147,13 @@ def _archive(file: File, raw: IO[bytes]) -> zipfile.ZipFile:
 @contextlib.contextmanager
 def _blaming(file: File) -> Iterator[None]:
     try:
-        yield
-    except _UNREADABLE as error:
-        raise DataError(f"{file}: truncated or unreadable ({error}); get a new copy.") from error
+        with warnings.catch_warnings(action="ignore"):  # zipfile and NumPy warn of some damage
+            yield
+    except DataError:
+        raise
+    except Exception as error:  # each decompressor has its own, and NumPy passes on the parser's
+        reason = (str(error) or type(error).__name__).splitlines()[0][:200]
+        raise DataError(f"{file}: truncated or unreadable ({reason}); get a new copy.") from error
 
 
 def _read_idx(file: File) -> np.ndarray:
@@ -217,7 +215,7 @@ def _splits(arrays: list[tuple[str, np.ndarray]]) -> tuple[Split, Split]:
             )
         if labels.shape != images.shape[:1]:
             raise DataError(f"{labels_name}: has shape {labels.shape} for {len(images)} images.")
-        if not np.isin(labels, range(10)).all():
+        if labels.dtype.kind not in "biuf" or not np.isin(labels, range(10)).all():
             raise DataError(f"{labels_name}: holds labels other than 0 to 9.")
         return Split(images, labels.astype(np.int32))
 

@@ -185,6 +185,43 @@ def test_a_bad_archive_gets_one_line(tmp_path):
         load(tmp_path)
 
 
+@pytest.mark.parametrize("compression", [zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA])
+@pytest.mark.parametrize("files", [FILES, npy_files()], ids=["idx", "npy"])
+def test_damaged_compression_gets_one_line(files, compression, tmp_path):
+    file = write_zip(tmp_path / "a.zip", files, compression)
+    content = file.read_bytes()
+    file.write_bytes(content[:60] + b"\xff" * 40 + content[100:])
+    with pytest.raises(SystemExit, match=r"^error: .*a\.zip.*get a new copy\.$"):
+        load(file)
+
+
+@pytest.mark.parametrize(
+    ("good", "bad"),
+    [
+        (b"}", b"("),
+        (b"|u1", b",u1"),
+        (b" 'shape", b"b'shape"),
+        (b"descr", b"\\escr"),
+        (b"(12,)", b"(12L)"),
+        (b"|u1", b"|V1"),
+        (b"NUMPY\x01", b"NUMPY\x09"),
+        (b"v\0{", b"v\x30{" + b" " * 20000),
+    ],
+    ids=lambda value: repr(value[:8]),
+)
+def test_a_damaged_npy_header_gets_one_line(good, bad, tmp_path, recwarn):
+    files = npy_files()
+    files["y_train.npy"] = files["y_train.npy"].replace(good, bad, 1)
+    with pytest.raises(SystemExit, match=r"^error: .*a\.npz.*$"):
+        load(write_zip(tmp_path / "a.npz", files))
+    assert not recwarn
+
+
+def test_a_line_break_in_a_name_stays_out_of_the_message(tmp_path):
+    with pytest.raises(SystemExit, match=r"^error: .*a\.zip.*CSV.*$"):
+        load(write_zip(tmp_path / "a.zip", {"a\nb.csv": b""}))
+
+
 def test_the_default_is_a_balanced_sample(capsys):
     dataset = load()
     assert np.bincount(dataset.test.labels).tolist() == [100] * 10
