@@ -30,7 +30,7 @@ _WANTED = "give the four IDX files, gzipped, zipped or not, or mnist.npz"
 _ADVICE = {
     (".csv", ".tsv", ".parquet", ".xlsx"): f"tables such as CSV are not read; {_WANTED}",
     (".png", ".jpg", ".jpeg"): f"single images are not read; {_WANTED}",
-    (".tar", ".tgz", ".7z", ".rar"): "unpack this archive first",
+    (".tar", ".tgz", ".xz", ".bz2", ".7z", ".rar"): "unpack this archive first",
     (".zip", ".npz"): "pass this file itself as --data",
 }
 

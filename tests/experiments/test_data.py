@@ -124,7 +124,14 @@ def test_a_zip_with_another_array_beside_the_data(other, tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "cause"),
-    [("mnist_train.CSV", "CSV"), ("a.csv.gz", "CSV"), ("a.tar.gz", "unpack"), ("1.png", "images")],
+    [
+        ("a.xz", "unpack"),
+        ("a.tar.bz2", "unpack"),
+        ("mnist_train.CSV", "CSV"),
+        ("a.csv.gz", "CSV"),
+        ("a.tar.gz", "unpack"),
+        ("1.png", "images"),
+    ],
 )
 def test_another_format_is_named(name, cause, tmp_path):
     (tmp_path / "in").mkdir()
