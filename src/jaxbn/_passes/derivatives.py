@@ -233,14 +233,14 @@ def _normalized(spec: Spec, at: Point, average: Average | None) -> Array:
     # Otherwise JAX's own derivative would keep more than x.
     as_lean = spec.epilogue == IDENTITY and at.x.dtype.itemsize >= 4 and at.mask is None
     if spec.bare or (as_lean and not spec.pool):
-        return xla.normalize(spec, at)
+        return xla.infer(spec, at)
     return _in_plain_jax(spec, at)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _in_plain_jax(spec: Spec, at: Point) -> Array:
     """Inference, for exporters and transformations that know only JAX's own primitives."""
-    y = xla.normalize(spec, at)
+    y = xla.infer(spec, at)
     return spec.pool(y) if spec.pool else y
 
 

@@ -1,5 +1,8 @@
 """The passes over x in plain JAX. They run anywhere, and define what the native ones compute."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -12,6 +15,39 @@ from jaxbn._passes.types import Point, Pull, Spec, Sums, where, working_dtype
 
 def normalize(spec: Spec, at: Point) -> Array:
     return spec.epilogue(_affine(at)).astype(spec.y_dtype)
+
+
+def infer(spec: Spec, at: Point) -> Array:
+    """`normalize` with running statistics, in steps that onnxruntime folds into a convolution.
+
+    It folds sums and products, but no difference.
+    """
+    if at.mask is not None:
+        return normalize(spec, at)
+    frame = at.frame
+    steps = (
+        (jax.lax.add, -frame.shift),
+        (jax.lax.mul, frame.gain),
+        (jax.lax.add, frame.bias - frame.remainder * frame.gain),
+    )
+    y = by_channel(at.x.astype(frame.shift.dtype), spec.axes, steps)
+    y = y if at.residual is None else y + at.residual.astype(y.dtype)
+    return spec.epilogue(y).astype(spec.y_dtype)
+
+
+def by_channel(x: Array, axes: Sequence[int], steps: Sequence[tuple[Any, Array]]) -> Array:
+    """Applies each `step(x, vector)`, with the channels second as ONNX's convolutions have them.
+
+    An exporter's own transposes then cancel these, and nothing lies between the convolution and the
+    steps. XLA removes them too.
+    """
+    order = list(range(x.ndim))
+    if x.ndim > 2 and list(axes) == order[:-1]:
+        order.insert(1, order.pop())
+    x = x.transpose(order)
+    for step, vector in steps:
+        x = step(x, vector.reshape([vector.shape[axis] for axis in order]))
+    return x.transpose([order.index(axis) for axis in range(x.ndim)])
 
 
 def gradient_sums(spec: Spec, at: Point, dy: Array) -> Sums:
