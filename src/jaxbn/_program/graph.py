@@ -1,14 +1,20 @@
 """A traced program as one graph of values, through `jit`, `remat`, `scan` and `cond`."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from jax.extend import core
 
 # Each gives the results of its inner program, and so do its derivatives.
 CALLS = ("jit", "closed_call", "checkpoint", "remat2")
-_CUSTOM_CALLS = ("custom_jvp_call", "custom_vjp_call")
+CUSTOM_CALLS = ("custom_jvp_call", "custom_vjp_call")
+# Each leaves the values of its first operand as they are, but for rounding and their places.
+MOVES = (
+    "broadcast_in_dim", "convert_element_type", "copy", "iteration", "name", "pvary", "reshape",
+    "reshard", "rev", "sharding_constraint", "squeeze", "stop_gradient", "transpose",
+)  # fmt: skip
+PROGRAMS = (core.Jaxpr, core.ClosedJaxpr)
 
 
 @dataclasses.dataclass(eq=False)
@@ -82,16 +88,32 @@ class Graph:
     def _follow_scan(
         self, loop: Loop, body: Any, operands: list[Node], avals: Sequence[Any]
     ) -> list[Node]:
-        """The operands are constants, the carry and stacks; the results the carry and stacks."""
-        carried = sum(a.shape == v.aval.shape for a, v in zip(avals, body.outvars, strict=True))
-        whole = sum(n.shape == v.aval.shape for n, v in zip(operands, body.invars, strict=True))
-        arguments = operands[: whole - carried]
+        first, whole = carry_of(body, [node.aval for node in operands], avals)
+        arguments, carried = operands[:first], whole - first
         for index, variable in list(enumerate(body.invars))[len(arguments) :]:
             op = "opaque" if index < whole else "iteration"
             arguments.append(self.add(op, [operands[index]], {"loop": loop}, variable.aval))
         ends = self.walk(body, arguments)
-        self.roots.append(self.opaque([*arguments[whole - carried : whole], *ends[:carried]]))
+        self.roots.append(self.opaque([*arguments[first:whole], *ends[:carried]]))
         return [self.opaque([end], aval) for end, aval in zip(ends, avals, strict=True)]
+
+
+def carry_of(body: Any, operands: Sequence[Any], results: Sequence[Any]) -> tuple[int, int]:
+    """Where the carry starts and ends among the operands of a `scan`, from their types.
+
+    The operands are constants, the carry and stacks; the results the carry and stacks.
+    """
+    carried = sum(a.shape == v.aval.shape for a, v in zip(results, body.outvars, strict=True))
+    whole = sum(a.shape == v.aval.shape for a, v in zip(operands, body.invars, strict=True))
+    return whole - carried, whole
+
+
+def equations(program: Any) -> Iterator[Any]:
+    """At any depth."""
+    for equation in program.eqns:
+        yield equation
+        for inner in core.jaxprs_in_params(equation.params):
+            yield from equations(inner)
 
 
 def nodes(program: core.Jaxpr, paths: Iterable[Any] = (), keep: str | None = None) -> list[Node]:
@@ -100,7 +122,7 @@ def nodes(program: core.Jaxpr, paths: Iterable[Any] = (), keep: str | None = Non
     Only values count here, not derivatives. `paths` name the first arguments. A value whose name
     starts with `keep` counts as a result.
     """
-    graph, names = Graph(CALLS + _CUSTOM_CALLS), iter(paths)
+    graph, names = Graph(CALLS + CUSTOM_CALLS), iter(paths)
     inputs = [
         graph.add("variable", (), {"path": next(names, None)}, v.aval) for v in program.invars
     ]

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 from jax.extend import core
 
-from jaxbn._program import replay
+from jaxbn._program import graph, replay
 from jaxbn._program.graph import Node
 from jaxbn._program.recording import StandIn
 from jaxbn._program.replay import Step
@@ -49,7 +49,7 @@ class Splicer:
         return {name: spliced(value) for name, value in params.items()}
 
     def _holds(self, program: Any) -> bool:
-        if not isinstance(program, core.Jaxpr | core.ClosedJaxpr):
+        if not isinstance(program, graph.PROGRAMS):
             return False
         if program not in self._holding:
             self._holding[program] = any(
