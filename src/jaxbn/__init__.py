@@ -8,7 +8,7 @@ from jaxbn._core.options import Renorm
 from jaxbn._layers.linen import BatchNorm
 from jaxbn._passes.native import load_kernel
 from jaxbn._passes.remat import remat_policy
-from jaxbn._tools.fold.plan import fold_linear
+from jaxbn._tools.fold.linear import fold_linear
 from jaxbn._tools.linen import (
     constrain,
     diagnose,
@@ -20,7 +20,6 @@ from jaxbn._tools.linen import (
     swap,
 )
 from jaxbn._tools.measure.diagnose import LayerReport, Report
-from jaxbn._tools.measure.statistics import merge
 from jaxbn._tools.rewrite.explain import explain
 from jaxbn._tools.rewrite.fuse import fuse
 from jaxbn._tools.variables.convert import (
@@ -31,6 +30,7 @@ from jaxbn._tools.variables.convert import (
     to_keras,
     to_torch,
 )
+from jaxbn._tools.variables.merge import merge
 
 __version__ = "0.1.0"
 

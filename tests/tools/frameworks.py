@@ -80,6 +80,9 @@ class Linen:
         forward, variables = jaxbn.fold(self.forwards[False], self.variables, X)
         return self.changed({False: forward}, variables)
 
+    def cast(self, dtype):
+        return self.changed(None, jax.tree.map(dtype, self.variables))
+
     def diagnose(self, batches):
         return jaxbn.diagnose(self.forwards[False], self.variables, batches)
 
@@ -150,6 +153,9 @@ class Nnx:
 
     def folded(self):
         return self.wrapped("fold", X)
+
+    def cast(self, dtype):
+        return self.changed(jax.tree.map(dtype, self.model))
 
     def diagnose(self, batches):
         return self.tool("diagnose", batches)

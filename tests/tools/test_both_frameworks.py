@@ -156,9 +156,43 @@ def test_masks_and_penalties(make):
     assert_close(model.tool("penalty", scale=jnp.abs), np.abs(scales).sum())
 
 
-@pytest.mark.parametrize("shape", [(32, 8, 8, 4), (4, 4, 4, 4)])
-def test_one_array_of_images_is_no_list_of_batches(make, shape):
-    images = normal(shape) + 2 * normal((shape[0], 1, 1, 1), 1)
-    for tool in (make().recalibrated, make().diagnose):
-        with pytest.raises(ValueError, match=r"pass \[array\]"):
-            tool(images)
+def first_moments(model):
+    return tuple(model.arrays()["first", "bn", name] for name in ("mean", "var"))
+
+
+def test_a_stack_of_unshuffled_batches_is_measured(make):
+    model, stack = make(), normal((8, 4, 4, 4)) + 9 * normal((8, 1, 1, 1), 1)
+    z = (stack @ model.arrays()["first", "dense", "kernel"]).reshape(8, -1, 4)
+    assert_close(
+        first_moments(model.recalibrated(stack)), (z.mean((0, 1)), z.var(1, ddof=1).mean(0))
+    )
+    assert "unshuffled" in model.diagnose(stack).layers[0].problems
+
+
+@pytest.mark.parametrize("as_given", [list, jnp.asarray])
+def test_recalibrate_under_jit_and_vmap(make, as_given):
+    model, stacks = make(ours=True), normal((2, 3, 16, 4))
+    old = first_moments(model)
+
+    def adapt(stack, prior):
+        return first_moments(model.recalibrated(as_given(stack), prior=prior))
+
+    z = stacks @ model.arrays()["first", "dense", "kernel"]
+    new = z.mean((1, 2)), z.var(2, ddof=1).mean(1)
+    expected = tuple(0.25 * a + 0.75 * b for a, b in zip(old, new, strict=True))
+    assert_close(jax.vmap(adapt, (0, None))(stacks, 0.25), expected)
+    assert_close(jax.jit(adapt)(stacks[0], 0.25), tuple(each[0] for each in expected))
+
+
+def test_a_folded_model_follows_a_cast(make):
+    model = make()
+    halves = [m.cast(jnp.bfloat16).infer(jnp.bfloat16(X)) for m in (model.folded(), model)]
+    assert halves[0].dtype == halves[1].dtype == jnp.bfloat16
+    assert_close(halves[0], by_the_oracle(model, X), 0.1)
+
+
+@pytest.mark.parametrize("ours", [False, True])
+def test_a_folded_program_holds_no_normalization(make, ours):
+    program = jax.make_jaxpr(make(ours).folded().infer)(X)
+    steps = {step.primitive.name for step in program.eqns}
+    assert steps - {"broadcast_in_dim", "reshape"} == {"dot_general", "add", "tanh"}

@@ -76,6 +76,11 @@ def test_a_dead_feature():
     report = jaxbn.diagnose(forward, jaxbn.recalibrate(forward, variables, BATCHES), BATCHES)
     assert findings(report) == {"second": ["dead"]}
     assert report.layers[1].dead == 1
+    assert report.healthy
+    assert "1 dead" in str(report)
+    variables["params"]["b"]["kernel"] *= 0
+    variables = jaxbn.recalibrate(forward, variables, BATCHES)
+    assert not jaxbn.diagnose(forward, variables, BATCHES).healthy
 
 
 @pytest.mark.parametrize(

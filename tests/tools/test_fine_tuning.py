@@ -1,5 +1,7 @@
+import contextlib
 import functools
 
+import flax
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -169,3 +171,77 @@ def test_a_subclass_that_never_reaches_the_layer_s_call_is_named():
     forward, variables = build(lambda _, x: nn.BatchNorm(True)(Own(False)(x)), X)
     with pytest.warns(UserWarning, match="swap left Own_0 alone"):
         assert_close(jaxbn.swap(forward)(variables, X), forward(variables, X))
+
+
+def moved(updates):
+    return [name for name, state in updates["batch_stats"].items() if state["mean"].any()]
+
+
+def test_a_layer_thaws_when_where_changes_its_answer():
+    model, frozen = Net(two_layers(nn.BatchNorm)), ["first", "second"]
+    variables = model.init(jax.random.key(0), X)
+    jitted = jax.jit(functools.partial(model.apply, mutable=["batch_stats"]))
+
+    def where(path):
+        return path[0] in frozen
+
+    assert moved(jaxbn.freeze(jitted, where)(variables, X)[1]) == []
+    frozen.pop()
+    assert moved(jaxbn.freeze(jitted, where)(variables, X)[1]) == ["second"]
+
+
+@pytest.mark.parametrize("tool", [jaxbn.swap, jaxbn.freeze])
+@pytest.mark.parametrize("chooses", [False, True])
+def test_a_new_wrapper_in_a_loop_traces_nothing_again(tool, chooses):
+    (inner, variables), traces = build(two_layers(nn.BatchNorm), X), []
+    jitted = jax.jit(lambda v, x: (traces.append(1), inner(v, x))[1])
+    for _ in range(3):
+        tool(jitted, (lambda path: is_first(path)) if chooses else None)(variables, X)
+    assert len(traces) == 1 + chooses  # one lists the layers
+
+
+@pytest.mark.parametrize("lift", [lambda kind: kind, nn.jit])
+def test_where_with_frozen_dicts_and_variables_in_a_closure(lift):
+    model = Net(two_layers(lift(nn.BatchNorm)))
+    with flax.config.temp_flip_flag("return_frozendict", True):
+        variables = model.init(jax.random.key(0), X)
+        forward = functools.partial(model.apply, variables, mutable=["batch_stats"])
+        updates = jaxbn.freeze(forward, is_first)(X)[1]
+        assert jax.tree.structure(updates) == jax.tree.structure(forward(X)[1])
+    assert moved(updates) == ["second"]
+
+
+@both_layers
+@pytest.mark.parametrize("place", ["forward", "model"])
+def test_the_user_s_interceptors_are_kept(norm, place):
+    def tripled(method, args, kwargs, context):
+        is_norm = isinstance(context.module, norm) and context.method_name == "__call__"
+        return 3 * method(*args, **kwargs) + 1 if is_norm else method(*args, **kwargs)
+
+    def at(name):
+        return nn.intercept_methods(tripled) if name == place else contextlib.nullcontext()
+
+    def body(_, x):
+        with at("model"):
+            return two_layers(norm, stored=True)(_, x)
+
+    inner, variables = build(body, X)
+
+    def forward(variables, x):
+        with at("forward"):
+            return inner(variables, x)
+
+    variables = jaxbn.recalibrate(forward, variables, [X])
+    z = X @ variables["params"]["a"]["kernel"]
+    z = (
+        np.tanh(3 * (z - z.mean(0)) / np.sqrt(z.var(0) + 1e-5) + 1)
+        @ variables["params"]["b"]["kernel"]
+    )
+    assert_close(variables["batch_stats"]["second"]["var"], z.var(0, ddof=1))
+    folded, new = jaxbn.fold(forward, variables, X)
+    assert "batch_stats" not in new
+    for y in (
+        folded(new, X),
+        *(tool(forward)(variables, X) for tool in (jaxbn.swap, jaxbn.freeze)),
+    ):
+        assert_close(y, forward(variables, X), 1e-4)

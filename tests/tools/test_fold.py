@@ -222,6 +222,15 @@ def test_one_pair():
         jaxbn.fold_linear({"kernel": normal((3, 4))}, params, state, epsilon=1e-3)
 
 
+def test_one_pair_that_its_type_cannot_hold():
+    arguments = {"kernel": np.float16([[4]])}, {"scale": np.float32([60])}, jaxbn.init(1)[1]
+    arguments[2]["var"] *= 0
+    merge = functools.partial(jaxbn.fold_linear, epsilon=1e-5)
+    with pytest.raises(ValueError, match="kernel is not finite in float16"):
+        merge(*arguments)
+    assert np.isnan(jax.jit(merge)(*arguments)["kernel"]).all()
+
+
 def test_the_example_s_values_do_not_matter():
     forward, variables = build(squashed_weights, X)
     with pytest.warns(UserWarning, match="changes the output"):

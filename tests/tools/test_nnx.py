@@ -1,9 +1,12 @@
 """What only NNX models have: objects, sharing, metadata and optimizers."""
 
 import copy
+import pickle
 
+import cloudpickle
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
@@ -11,6 +14,7 @@ import pytest
 import jaxbn
 from tests.helpers import assert_close, assert_same, through_onnx
 from tests.tools.frameworks import Nnx, X
+from tests.tools.nets import scrambled
 
 pytestmark = [pytest.mark.nnx, pytest.mark.usefixtures("nnx")]
 
@@ -38,16 +42,107 @@ def test_a_copy_stays_frozen(nnx):
         assert_close(twin(X), X, 1e-4)
 
 
-def test_a_subclass_keeps_its_own_call(nnx):
-    class Doubled(nnx.BatchNorm):
+def test_a_subclass_keeps_its_own_call_and_attributes(nnx):
+    class Activated(nnx.BatchNorm):
         def __call__(self, x):
-            return 2 * super().__call__(x)
+            return self.activation(self.normalize(x))
 
-    layer = Doubled(4, epsilon=3.0, rngs=nnx.Rngs(0))
-    with pytest.warns(UserWarning, match="swap left"):
-        assert type(jaxbn.nnx.swap(layer)) is Doubled
-    assert_close(jaxbn.nnx.freeze(layer)(X), X)
-    assert_close(jaxbn.nnx.recalibrate(layer, [X]).mean[...], X.mean(0))
+        def normalize(self, x):
+            return super().__call__(x)
+
+    layer, x = Activated(2, rngs=nnx.Rngs(0)), np.float32([[-1, -2], [1, 2]])
+    layer.activation, layer.convention = nnx.relu, "mine"
+    recalibrated = jaxbn.nnx.recalibrate(layer, [x])
+    assert type(recalibrated) is Activated
+    assert_close(recalibrated.var[...], [2, 8])
+    assert_close(jaxbn.nnx.swap(layer, epsilon=3.0)(x), [0, 0, 0.5, 2 / 7**0.5])
+    frozen = jaxbn.nnx.freeze(layer)
+    for twin in (frozen, cloudpickle.loads(cloudpickle.dumps(frozen))):
+        assert_close(twin(x), [0, 0, 1, 2])
+        assert twin.convention == "mine"
+
+
+def test_a_subclass_that_never_reaches_flax_s_call_is_named(nnx):
+    class Own(nnx.BatchNorm):
+        def __call__(self, x):
+            return x - self.mean[...]
+
+    with pytest.warns(UserWarning, match="left a Own alone"):
+        jaxbn.nnx.freeze(Own(4, rngs=nnx.Rngs(0)))(X)
+
+
+def test_pickles(nnx):
+    from tests.tools.importable import Doubled
+
+    rngs = nnx.Rngs(0)
+    plain = nnx.Sequential(nnx.Linear(4, 4, rngs=rngs), nnx.BatchNorm(4, rngs=rngs))
+    plain.eval()
+    for model in (jaxbn.nnx.swap(Doubled(4, rngs=rngs), ghost_size=8), jaxbn.nnx.fold(plain, X)):
+        assert_same(pickle.loads(pickle.dumps(model))(X), model(X))
+
+
+def test_each_batch_gets_a_new_dropout_mask(nnx):
+    model = nnx.Sequential(nnx.Dropout(0.5, rngs=nnx.Rngs(0)), jaxbn.nnx.BatchNorm(4))
+    batches = np.ones((500, 8, 4), "f")
+    for tool in (jaxbn.nnx.recalibrate, nnx.jit(jaxbn.nnx.recalibrate)):
+        assert_close(tool(model, batches).layers[1].mean[...], 1, 0.03)
+    assert model.layers[0].rngs.count[...] == 0
+
+
+def test_array_references_are_copied(nnx):
+    with nnx.var_defaults(ref=True):
+        rngs = nnx.Rngs(0)
+        model = nnx.Sequential(nnx.Linear(4, 4, rngs=rngs), nnx.BatchNorm(4, rngs=rngs))
+        swapped, z = jaxbn.nnx.swap(model), model.layers[0](X)
+        swapped(X)
+        new = jaxbn.nnx.recalibrate(model, [X])
+        new.eval()
+        assert_close(jaxbn.nnx.fold(new, X)(X), (z - z.mean(0)) / z.std(0, ddof=1), 1e-4)
+    assert swapped.layers[1].mean[...].all()
+    assert not model.layers[1].mean[...].any()
+    assert_same(model.layers[0](X), z)
+
+
+def test_a_model_of_plain_arrays(nnx):
+    layer = jaxbn.nnx.BatchNorm(4)
+    with pytest.raises(TypeError, match="as_pure"):
+        nnx.as_pure(layer)(X)
+    layer.eval()
+    assert_close(nnx.as_pure(layer)(X), X)
+
+
+def test_a_folded_model_refuses_a_route_that_reads_between_a_pair(nnx):
+    class Unit(nnx.Module):
+        def __init__(self):
+            self.dense = nnx.Linear(4, 4, rngs=nnx.Rngs(0))
+            self.norm, self.early = nnx.BatchNorm(4, rngs=nnx.Rngs(0)), False
+
+        def features(self, x):
+            return self.dense(x)
+
+        def __call__(self, x, features=False, skip=None):
+            z = self.features(x)
+            return z if features or self.early else self.norm(z if skip is None else z + skip)
+
+        def predict(self, x, **flags):
+            return np.asarray(self(x, **flags))
+
+    model = nnx.Sequential(Unit())
+    nnx.update(model, scrambled(nnx.as_pure(nnx.state(model))))
+    model.eval()
+    folded = jaxbn.nnx.fold(model, X)
+    unit = folded.layers[0]
+    assert_close(unit.predict(X[:3]), model(X[:3]), 1e-4)
+    for call in [
+        lambda: folded(X, features=True),
+        lambda: nnx.jit(lambda m: m(X, features=True))(unit),
+        lambda: unit(X, skip=X),
+        lambda: unit.features(X),
+        lambda: unit.predict(X, features=True),
+        lambda: (setattr(unit, "early", True), folded(X)),
+    ]:
+        with pytest.raises(ValueError, match="not folded for"):
+            call()
 
 
 def test_swap_keeps_flax_s_types_and_masks(nnx):

@@ -2,6 +2,7 @@ import functools
 import socket
 import subprocess
 import sys
+import types
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -120,7 +121,7 @@ def test_one_trace_a_shape_even_through_a_used_jit(capsys, monkeypatch):
     assert traces == [(2, 1), (2, 1), (3, 1)]
     assert_close(moments(result)[0], 2)
     assert_same(forward(variables, column([1, 3])), before)
-    assert "measured 6 batches" in capsys.readouterr().err
+    assert capsys.readouterr().err.endswith("measured 7 batches\n")
 
 
 def test_frozen_layers_keep_their_statistics():
@@ -205,16 +206,20 @@ def test_a_sharding_for_each_leaf_and_a_cast():
     assert jax.tree.map(lambda leaf: leaf.sharding, result) == shardings
 
 
-def test_a_new_lambda_compiles_only_if_what_it_names_has_changed():
-    forward, variables = lone()
+def test_a_trace_is_reused_by_identity_as_under_jit():
+    (forward, variables), config = lone(), types.SimpleNamespace()
 
-    def mean(offset):
-        result = jaxbn.recalibrate(lambda v, x: forward(v, x + offset), variables, [column([1, 3])])
-        return float(moments(result)[0][0])
+    def prepare(x):
+        return x + config.offset
 
-    assert [mean(1), mean(2)] == [3, 4]
+    def mean(function):
+        return float(moments(jaxbn.recalibrate(function, variables, [column([-1, 1])]))[0][0])
+
+    for config.offset in (0, 5, 10):
+        function = lambda v, x: forward(v, prepare(x))  # noqa: E731
+        assert mean(function) == config.offset
     with compilations() as seen:
-        assert mean(1) == 3
+        assert mean(function) == 10
     assert not seen
 
 
@@ -231,7 +236,7 @@ def test_text_in_a_batch_costs_no_compilation_unless_it_is_read():
     def ignoring(v, batch):
         return forward(v, batch["x"])
 
-    run(ignoring, batches[:1])
+    run(ignoring, batches[:2])
     with compilations() as seen:
         run(ignoring, batches)
     assert not seen
@@ -253,6 +258,90 @@ def test_a_pytorch_loader(dtype):
         lambda v, batch: forward(v, batch[0]), variables, torch.utils.data.DataLoader(rows, 4)
     )
     assert_close(moments(result)[0], 3.5)
+
+
+@pytest.mark.peers
+def test_an_unused_sparse_tensor():
+    import torch
+
+    forward, variables = lone()
+    batch = {"x": torch.tensor([[1.0], [3.0]]), "graph": torch.eye(2).to_sparse()}
+    result = jaxbn.recalibrate(lambda v, b: forward(v, b["x"]), variables, [batch])
+    assert_close(moments(result)[0], 2)
+
+
+def test_a_long_stream_far_from_zero_loses_no_digits():
+    x = normal((3000, 4, 1)) + np.float32(1e5)
+    result = jaxbn.recalibrate(*lone(), iter(x), method="pooled")
+    assert abs(moments(result)[0] - np.float64(x).mean()) <= np.spacing(np.float32(1e5))
+    assert_close(moments(result)[1], [np.float64(x).var(ddof=1)], 1e-6)
+
+
+def until(steps, body, x):
+    return jax.lax.while_loop(lambda c: c[0] < steps, lambda c: (c[0] + 1, body(c[0])), (0, x))[1]
+
+
+AROUND = {  # each runs the layer on x and on x + 1
+    "grad": lambda f, x: [jax.grad(lambda x: f(x).sum())(x + i) for i in (0, 1)],
+    "jacfwd": lambda f, x: [jax.jacfwd(f)(x + i) for i in (0, 1)],
+    "grad of remat": lambda f, x: jax.grad(lambda x: (jax.checkpoint(f)(x) * f(x + 1)).sum())(x),
+    "grad of scan": lambda f, x: jax.grad(lambda x: jax.lax.map(f, x).sum())(jnp.stack([x, x + 1])),
+    "while": lambda f, x: until(2, lambda i: f(x + i), x),
+    "cond": lambda f, x: jax.lax.map(
+        lambda i: jax.lax.cond(i < 2, lambda: f(x + i), lambda: x), jnp.arange(4)
+    ),
+    "unused": lambda f, x: [f(x), f(x + 1), None][2],
+}
+
+
+@pytest.mark.parametrize("name", AROUND)
+def test_transformations_inside_forward(name):
+    x = normal((5, 2))
+    inner, variables = lone(nn.BatchNorm, example=x)
+
+    def forward(v, x):
+        return AROUND[name](functools.partial(inner, v), x)
+
+    both = np.concatenate([x, x + 1])
+    result = jaxbn.recalibrate(forward, variables, [x], method="pooled")
+    assert_close(moments(result), (both.mean(0), both.var(0, ddof=1)))
+
+
+@pytest.mark.parametrize("pick", ["index", "where", "cond"])
+def test_statistics_that_forward_picks_from_a_stack(pick):
+    x = normal((2, 6, 3))
+    inner, one = lone(example=x[0])
+    variables = one | jax.tree.map(lambda a: jnp.stack([a, a]), {"batch_stats": one["batch_stats"]})
+    choose = {
+        "index": lambda i, a: a[i],
+        "where": lambda i, a: jnp.where(i, a[1], a[0]),
+        "cond": lambda i, a: jax.lax.cond(i, lambda: a[1], lambda: a[0]),
+    }[pick]
+
+    def forward(v, batch):
+        stats = jax.tree.map(functools.partial(choose, batch[0]), v["batch_stats"])
+        return inner(v | {"batch_stats": stats}, batch[1])
+
+    assert_close(moments(jaxbn.recalibrate(forward, variables, enumerate(x)))[0], x.mean(1))
+
+
+@pytest.mark.devices
+@pytest.mark.parametrize("way", ["explicit", "manual", "repeated"])
+def test_meshes(way):
+    x = normal((16, 4))
+    inner, variables = lone(example=x, axis_name=None if way == "explicit" else "i")
+    mesh = jax.make_mesh((2, 2), ("i", "j"))
+    specs = (jax.P(), jax.P("i")) if way == "repeated" else (jax.P("j"), jax.P("i", "j"))
+    given = [jax.device_put(a, jax.NamedSharding(mesh, s)) for a, s in zip((variables, x), specs)]  # noqa: B905
+    forward = (
+        inner if way == "explicit" else jax.shard_map(inner, in_specs=specs, out_specs=specs[1])
+    )
+    recalibrate = functools.partial(jaxbn.recalibrate, forward, method="pooled")
+    with jax.set_mesh(mesh):
+        for run in (recalibrate, jax.jit(recalibrate)):
+            result = run(given[0], given[1:])
+            assert_close(moments(result), (x.mean(0), x.var(0, ddof=1)))
+            assert jax.tree.map(jax.typeof, result) == jax.tree.map(jax.typeof, given[0])
 
 
 def test_another_library_s_layer_is_named():

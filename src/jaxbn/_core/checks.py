@@ -57,8 +57,7 @@ def feature_axes(axis: Any, x: Array) -> tuple[int, ...]:
     return tuple(features)
 
 
-def variables(params: Any, state: Any) -> tuple[dict[str, Array], dict[str, Array]]:
-    """Checks the keys, and returns plain dicts of arrays."""
+def keys(params: Any, state: Any) -> None:
     for name, tree in (("params", params), ("state", state)):
         if not isinstance(tree, Mapping):
             raise TypeError(
@@ -68,11 +67,16 @@ def variables(params: Any, state: Any) -> tuple[dict[str, Array], dict[str, Arra
         raise ValueError(
             f"params has the keys {list(params)}: params and state look swapped; pass params first."
         )
-    for name, tree, keys in (("params", params, PARAM_KEYS), ("state", state, STATE_KEYS)):
-        if unknown := [key for key in tree if key not in keys]:
-            raise ValueError(f"{name} has the unknown key {unknown[0]!r}; its keys are {keys}.")
+    for name, tree, known in (("params", params, PARAM_KEYS), ("state", state, STATE_KEYS)):
+        if unknown := [key for key in tree if key not in known]:
+            raise ValueError(f"{name} has the unknown key {unknown[0]!r}; its keys are {known}.")
     if missing := [key for key in ("mean", "var") if key not in state]:
         raise ValueError(f"state lacks {missing[0]!r}; make the state with jaxbn.init.")
+
+
+def variables(params: Any, state: Any) -> tuple[dict[str, Array], dict[str, Array]]:
+    """Checks the keys, and returns plain dicts of arrays."""
+    keys(params, state)
     return (
         {key: array(f"params[{key!r}]", value) for key, value in params.items()},
         {key: array(f"state[{key!r}]", value) for key, value in state.items()},

@@ -6,22 +6,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
-from jax.experimental.jet import JetTracer
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxbn._core import checks, conventions, marker, merge, step
+from jaxbn._core import checks, conventions
+from jaxbn._core.call import Call
 from jaxbn._core.options import Activation, AxisName, Implementation, Momentum, Options, Renorm
-from jaxbn._passes.epilogue import recognize
-from jaxbn._passes.types import (
-    Arrays,
-    is_traced,
-    promoted,
-    real_dtype,
-    values_per_feature,
-    working_dtype,
-)
+from jaxbn._passes.types import Arrays, promoted, real_dtype, working_dtype
 from jaxbn._program import linear as linears
 
 
@@ -119,11 +110,12 @@ def batch_norm(
     x = checks.array("x", x)
     if kernel is not None:
         x, linear = linears.call(functools.partial(_times, checks.kernel(kernel, x)), x)
-    y, new_state = marker.run(
-        *prepare(options, params, state, x, train, mask=mask, residual=residual), linear
-    )
+    checks.keys(params, state)
+    own_dtype = x.dtype if jnp.issubdtype(x.dtype, jnp.inexact) else jnp.float32
+    dtype = promoted(own_dtype, checks.residual(residual, x))
+    y, new_state = Call(options, dtype, params, state, x, train, mask, linear, residual).run()
     container: Any = type(state)
-    return y, container({key: new_state[key] for key in state})
+    return y, container({key: (new_state or state)[key] for key in state})
 
 
 def _times(kernel: Array, x: Array) -> Array:
@@ -132,71 +124,3 @@ def _times(kernel: Array, x: Array) -> Array:
     return jax.lax.dot_general(
         x.astype(dtype), kernel.astype(dtype), (([x.ndim - 1], [0]), ((), ()))
     )
-
-
-def prepare(
-    options: Options,
-    params: Arrays,
-    state: Arrays,
-    x: Array,
-    train: ArrayLike,
-    *,
-    mask: Any = None,
-    residual: Any = None,
-    y_dtype: DTypeLike | None = None,
-    updating: bool = True,
-) -> tuple[step.Plan, step.Inputs, bool | Array]:
-    """Checks the arguments of `batch_norm`, and parts the static from the traced ones.
-
-    x is the array that is normalized. Without `updating` the caller keeps no new state, and a batch
-    of any size will do.
-    """
-    params, state = checks.variables(params, state)
-    train, residual = checks.flag("train", train), checks.residual(residual, x)
-    own_dtype = x.dtype if jnp.issubdtype(x.dtype, jnp.inexact) else np.dtype(np.float32)
-    dtype = promoted(own_dtype if y_dtype is None else y_dtype, residual)
-    # The passes widen half precision as they go, which spares a copy of x.
-    wide = working_dtype(promoted(own_dtype, dtype))
-    x_dtype = own_dtype if wide == working_dtype(own_dtype) else wide
-    x = x.astype(x_dtype)
-    dtype = dtype if dtype == x_dtype else wide
-    features = checks.feature_axes(options.axis, x)
-    axes = tuple(index for index in range(x.ndim) if index not in features)
-    checks.match_features("params", params, x, features)
-    checks.match_features("state", state, x, features)
-    checks.choices(options, x)
-    rules = conventions.lookup(options.convention).for_call(options, x, features)
-    rate, epsilon = rules.rate_for(options.momentum), rules.epsilon_for(options.epsilon)
-
-    devices, ghost = merge.Devices(), None
-    if train is not False:
-        devices = checks.devices(options.axis_name, options.axis_index_groups)
-        if options.ghost_size and (updating or x.shape[0] % options.ghost_size == 0):
-            ghost = checks.ghost_size(options.ghost_size, x, features, train)
-        if updating:
-            checks.updatable(state, x, cumulative=rate is None)
-    # A traced train may well be False, and then one example is fine.
-    if train is True and updating and rules.unbiased:
-        count = ghost * values_per_feature(x, axes[1:]) if ghost else values_per_feature(x, axes)
-        checks.several_values(
-            count if ghost else count * devices.size, x, options.convention, ghost
-        )
-
-    activation: Any = recognize(options.activation) or options.activation
-    plan = step.Plan(
-        axes,
-        dtype,
-        rules,
-        devices,
-        activation,
-        ghost,
-        options.implementation,
-        isinstance(x, JetTracer),
-    )
-    state = {key: jax.lax.stop_gradient(v) if is_traced(v) else v for key, v in state.items()}
-    mask, renorm = checks.mask(mask, x, features), checks.renorm(options.renorm)
-    if residual is not None:
-        residual = jnp.broadcast_to(residual.astype(dtype), x.shape)
-        if mask is not None:  # NaN or Inf in the padding counts for nothing here too
-            residual = jnp.where(mask | jnp.isfinite(residual), residual, 0)
-    return plan, step.Inputs(params, state, x, mask, residual, rate, epsilon, renorm), train

@@ -11,9 +11,10 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxbn._core import checks
+from jaxbn._core.call import Call, output_dtype
 from jaxbn._core.options import Activation, AxisName, Implementation, Momentum, Options, Renorm
 from jaxbn._layers import shared
-from jaxbn._passes.types import promoted, real_dtype, working_dtype
+from jaxbn._passes.types import Arrays, promoted, real_dtype, working_dtype
 
 
 class BatchNorm(nn.Module):
@@ -77,16 +78,14 @@ class BatchNorm(nn.Module):
             A module that is first made inside it belongs to this layer, so make it outside.
           residual: added before the activation. It broadcasts to the output.
         """
-        call = gather(self, x, use_running_average, mask=mask, linear=linear, residual=residual)
-        return finish(self, call)
+        return run(self, x, use_running_average, mask=mask, linear=linear, residual=residual)
 
 
-# These serve Flax's layer too. They are no methods, which `tabulate` would show.
-def gather(
+def run(
     layer: Any, x: Any, use_running_average: Any = None, *, mask: Any = None, linear: Any = None,
     residual: Any = None,
-) -> shared.Call:  # fmt: skip
-    """A layer's call with its variables, which it makes during `init`."""
+) -> Array:  # fmt: skip
+    """The call of jaxbn's layer or of Flax's. It is no method, which `tabulate` would show."""
     ours = isinstance(layer, BatchNorm)
     options = Options.among(vars(layer)) if ours else shared.options_of_flax(layer)
     train = shared.is_training(
@@ -104,33 +103,31 @@ def gather(
         for name in checks.PARAM_KEYS
         if getattr(layer, f"use_{name}")
     }
-    dtype = promoted(x, shared.output_dtype(layer.dtype, x, params))
+    dtype = promoted(x, output_dtype(layer.dtype, x, params))
     state = _statistics(layer, options, shape, dtype)
     updating = not layer.is_initializing()
     if not updating:
         # The example may be one value, of any batch size, and outside the mapped axis.
         options = options._replace(axis_name=None, axis_index_groups=None)
-    tag = shared.tag_of(layer.get_variable("batch_stats", "mean"))
-    call = shared.Call(
-        options, layer.dtype, params, state, x, train, mask, seen, residual, updating, tag
+    call = Call(
+        options, layer.dtype, params, state, x, train, mask, seen, residual, updating, layer.path
     )
-    return call if ours else call.as_flax_takes_it()
+    y, updated = (call if ours else shared.as_flax_takes_it(call)).run()
+    _store(layer, updated or {})
+    return y
 
 
-def finish(layer: Any, call: shared.Call) -> Array:
-    """Runs the call, and stores the new statistics."""
-    y, state = call.run()
+def _store(layer: Any, state: Arrays) -> None:
     if state and not layer.is_mutable_collection("batch_stats"):
         raise ValueError(
             f"The BatchNorm at {'/'.join(layer.path) or '/'} cannot update 'batch_stats'; pass "
             "mutable=['batch_stats'] to apply, or use_running_average=True for inference."
         )
-    for name, value in (state or {}).items():
+    for name, value in state.items():
         old = layer.get_variable("batch_stats", name)
         if not (isinstance(layer, BatchNorm) or layer.force_float32_reductions):
             value = value.astype(nn.meta.unbox(old).dtype)
         layer.put_variable("batch_stats", name, nn.meta.replace_boxed(old, value))
-    return y
 
 
 def _statistics(

@@ -12,9 +12,10 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxbn._core import checks, conventions, function
+from jaxbn._core.call import Call, Edit
 from jaxbn._core.options import Activation, AxisName, Implementation, Momentum, Options, Renorm
 from jaxbn._layers import shared
-from jaxbn._passes.types import working_dtype
+from jaxbn._passes.types import Arrays, working_dtype
 
 
 class BatchNorm(nnx.BatchNorm):
@@ -25,7 +26,7 @@ class BatchNorm(nnx.BatchNorm):
     needed only by initializers other than `zeros` and `ones`.
     """
 
-    edits: tuple[shared.Edit, ...] = ()  # what the model tools do to each call
+    jaxbn_edits: tuple[Edit, ...] = ()  # what the model tools do to each call
 
     def __init__(
         self,
@@ -96,26 +97,38 @@ class BatchNorm(nnx.BatchNorm):
         residual: ArrayLike | None = None,
     ) -> Array:
         """As the linen layer's call. In training it updates the statistics in place."""
-        x, seen = shared.through(linear, x)
-        stored = self.use_running_average if use_running_average is None else use_running_average
-        train = shared.is_training(stored)
-        params, state = arrays(self, "scale", "bias"), arrays(self, "mean", "var", "count")
-        if self.promote_dtype is not dtypes.promote_dtype:
-            # The statistics take part as in Flax, but stay as stored: a cast would stall them.
-            operands = x, state["mean"], state["var"], params.get("scale"), params.get("bias")
-            x, _, _, scale, bias = self.promote_dtype(operands, dtype=self.dtype)
-            seen = None
-            params = {k: v for k, v in (("scale", scale), ("bias", bias)) if v is not None}
-        call = shared.Call(
-            Options.among(vars(self)), self.dtype, params, state, checks.array("x", x), train, mask,
-            seen, residual, tag=shared.tag_of(self.mean.get_value()),
-        )  # fmt: skip
-        for edit in self.edits:
-            call = edit(call)
-        y, updated = call.run()
-        for name, value in (updated or {}).items():
-            getattr(self, name).set_value(value.astype(state[name].dtype))
-        return y
+        options = Options.among(vars(self))
+        state = arrays(self, "mean", "var", "count")
+        return run(self, options, state, x, use_running_average, mask, linear, residual)
+
+
+def run(
+    layer: Any, options: Options, state: Arrays, x: Any, use_running_average: Any, mask: Any,
+    linear: Any = None, residual: Any = None,
+) -> Array:  # fmt: skip
+    """The call of jaxbn's layer or of Flax's."""
+    x, seen = shared.through(linear, x)
+    stored = layer.use_running_average if use_running_average is None else use_running_average
+    params = arrays(layer, "scale", "bias")
+    if layer.promote_dtype is not dtypes.promote_dtype:
+        # The statistics take part as in Flax, but stay as stored: a cast would stall them.
+        operands = x, state["mean"], state["var"], params.get("scale"), params.get("bias")
+        x, _, _, scale, bias = layer.promote_dtype(operands, dtype=layer.dtype)
+        seen = None
+        params = {k: v for k, v in (("scale", scale), ("bias", bias)) if v is not None}
+    x, train = checks.array("x", x), shared.is_training(stored)
+    call = Call(options, layer.dtype, params, state, x, train, mask, seen, residual)
+    for edit in layer.jaxbn_edits:
+        call = edit(call)
+    y, updated = call.run()
+    if updated and not isinstance(layer.mean, nnx.Variable):
+        raise TypeError(
+            "The BatchNorm holds plain arrays, as after nnx.as_pure, and cannot update its "
+            "statistics; train the model itself, or call model.eval() first."
+        )
+    for name, value in (updated or {}).items():
+        getattr(layer, name).set_value(value.astype(state[name].dtype))
+    return y
 
 
 def set_options(layer: Any, options: Options) -> None:
@@ -131,6 +144,5 @@ def set_options(layer: Any, options: Options) -> None:
 
 
 def arrays(layer: Any, *names: str) -> dict[str, Array]:
-    present = [name for name in names if getattr(layer, name, None) is not None]
-    values = {name: getattr(layer, name).get_value() for name in present}
-    return {k: v.value if isinstance(v, shared.Tagged) else v[...] for k, v in values.items()}
+    held = {name: getattr(layer, name, None) for name in names}
+    return {name: value[...] for name, value in held.items() if value is not None}

@@ -3,17 +3,17 @@
 from collections.abc import Iterable
 from typing import Any
 
+import flax.linen as nn
 import optax
 from jax import Array
 
-from jaxbn._tools.fold import pairs
-from jaxbn._tools.fold.folded import Folded
+from jaxbn._tools.fold.linen import Folded, FoldedModule
 from jaxbn._tools.fold.plan import plan
 from jaxbn._tools.measure import batches as loader
-from jaxbn._tools.measure import probe, statistics
 from jaxbn._tools.measure.diagnose import Report, report
+from jaxbn._tools.measure.recalibrate import Method, recalibrated
 from jaxbn._tools.rewrite import edits
-from jaxbn._tools.rewrite.intercept import Checked, Edited, refuse_nnx
+from jaxbn._tools.rewrite.edited import Edited, check_forward, refuse_nnx
 from jaxbn._tools.variables import regularize, trees
 from jaxbn._tools.variables.regularize import Rule
 from jaxbn._tools.variables.trees import Forward, Variables, Where
@@ -29,7 +29,7 @@ def swap(forward: Forward, where: Where = None, **options: Any) -> Forward:
       where: a predicate on a layer's path, a tuple of names. None chooses every layer.
       **options: those of `batch_norm`, such as `axis_name`, for all chosen layers, jaxbn's too.
     """
-    return Checked(forward, edits.Swap(options), where, fuses=True)
+    return Edited(forward, edits.Swap(options), where, fuses=True)
 
 
 def freeze(forward: Forward, where: Where = None, *, statistics_only: bool = False) -> Forward:
@@ -40,7 +40,7 @@ def freeze(forward: Forward, where: Where = None, *, statistics_only: bool = Fal
       statistics_only: whether scale and bias still train. Otherwise their gradient is zero, but
         weight decay would move them: mask it with `param_mask`.
     """
-    return Checked(forward, edits.Freeze(statistics_only), where)
+    return Edited(forward, edits.Freeze(statistics_only), where)
 
 
 def recalibrate(
@@ -48,7 +48,7 @@ def recalibrate(
     variables: Variables,
     batches: Iterable[Any],
     *,
-    method: statistics.Method = "average",
+    method: Method = "average",
     prior: float = 0.0,
 ) -> Any:
     """Returns `variables` with the statistics of `batches`, for the weights as they are.
@@ -64,8 +64,8 @@ def recalibrate(
         variance of all values.
       prior: the weight in [0, 1] that the stored mean and variance keep.
     """
-    run = _measuring(forward)
-    changes = statistics.recalibrated(run, _checked(variables), batches, method, prior)
+    check_forward(forward)
+    changes = recalibrated(forward, _checked(variables), batches, method, prior)
     return trees.edited(variables, changes)
 
 
@@ -74,27 +74,33 @@ def diagnose(forward: Forward, variables: Variables, batches: Iterable[Any]) -> 
 
     Every layer normalizes by its batch meanwhile, so a fault shows only in the layer that has it.
     """
-    return report(_measuring(forward), _checked(variables), batches)
+    check_forward(forward)
+    return report(forward, _checked(variables), batches)
 
 
-def fold(forward: Forward, variables: Variables, example: Any) -> tuple[Forward, Any]:
+def fold(forward: Any, variables: Any, example: Any, **kwargs: Any) -> tuple[Any, Any]:
     """Merges each batch norm into the linear layer before or after it, where that is proved right.
 
     The other layers stay, and one warning says why.
 
     Args:
-      forward: a function `(variables, batch)` that applies the model in inference mode.
+      forward: a function `(variables, batch)` that applies the model in inference mode, or a linen
+        model itself.
       variables: the model's variables.
       example: a batch. Only its shapes and the route that it takes matter.
+      **kwargs: further arguments of the call, such as `train=False`.
 
     Returns:
-      A `forward` and its variables, which hold nothing of the merged batch norms.
+      A function for a function and a model for a model, called as the one given. And its variables,
+      which hold nothing of the merged batch norms.
     """
-    traced, example = Edited(forward, pairs.stand_in), loader.converted(example)
-    trees.layer_paths(_checked(variables))
-    folding = plan(pairs.Program(lambda given: traced(given, example), variables), variables)
-    folded = Folded(forward, variables, folding, example)
-    return folded, folded.variables(variables, folding)
+    model = forward if isinstance(forward, nn.Module) else None
+    forward, example = model.apply if model else forward, loader.converted(example)
+    check_forward(forward)
+    merged, weights = plan(lambda given: forward(given, example, **kwargs), _checked(variables))
+    folded = Folded(forward, variables, merged)
+    variables = folded.folded(variables, weights | folded.shifts(merged))
+    return FoldedModule(folded, model.init_with_output) if model else folded, variables
 
 
 def param_mask(variables: Variables, where: Where = None) -> Any:
@@ -102,8 +108,7 @@ def param_mask(variables: Variables, where: Where = None) -> Any:
 
     Layers are told by their `batch_stats`, so LayerNorm's parameters are False.
     """
-    trees.layer_paths(_checked(variables))
-    return regularize.mask_of(variables, variables.get("params", {}), where)
+    return regularize.mask_of(_checked(variables), variables.get("params", {}), where)
 
 
 def penalty(
@@ -125,10 +130,6 @@ def constrain(
     These are Keras's `gamma_constraint` and `beta_constraint`. Put it last in an `optax.chain`.
     """
     return regularize.constraint_of(_checked(variables), where, scale, bias)
-
-
-def _measuring(forward: Forward) -> Edited:
-    return Edited(forward, probe.measure, around=probe.together)
 
 
 def _checked(variables: Variables) -> Variables:

@@ -16,7 +16,7 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 from jaxbn._core import checks
-from jaxbn._layers import shared
+from jaxbn._core.call import Call
 from jaxbn._passes.types import is_traced, working_dtype
 from jaxbn._program import graph, patterns
 from jaxbn._program.graph import Node
@@ -24,11 +24,6 @@ from jaxbn._tools.variables import trees
 from jaxbn._tools.variables.trees import Path
 
 _MARK = "jaxbn_norm"
-# Each leaves the values of its first operand as they are, but for rounding and their places.
-MOVES = (
-    "broadcast_in_dim", "convert_element_type", "copy", "iteration", "name", "pvary", "reshape",
-    "reshard", "rev", "sharding_constraint", "squeeze", "stop_gradient", "transpose",
-)  # fmt: skip
 
 
 class UnprovedError(Exception):
@@ -38,7 +33,7 @@ class UnprovedError(Exception):
 class Pair(NamedTuple):
     norm: Path  # of its mean, without that name
     vectors: tuple[tuple[str, Path], ...]  # the norm's variables
-    epsilon: float
+    site: "Site"
     norm_first: bool
     kernel: Path
     bias: Path | None
@@ -58,10 +53,14 @@ class Link(NamedTuple):
 class Site(NamedTuple):
     """What a stand-in says of its layer."""
 
-    names: list[str]  # of the vectors
+    names: str  # of the vectors, with spaces between
     epsilon: float
     obstacle: str | None
     ends_here: bool  # no residual or activation follows
+    x_dtype: str
+    y_dtype: str
+    in_linen: bool
+    label: str | None  # of a layer that is folded already
 
 
 class Program:
@@ -74,33 +73,36 @@ class Program:
             if hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.inexact)
         }
 
+        returned: list[Path] = []
+
         def results(*values: Array) -> list[Array]:
             output = forward(trees.edited(variables, dict(zip(leaves, values, strict=True))))
             # What `mutable` returns holds the statistics, which folding removes.
-            return [
-                leaf
+            arrays = [
+                (trees.names(keys), leaf)
                 for keys, leaf in jax.tree.leaves_with_path(output)
                 if isinstance(leaf, Array) and "batch_stats" not in trees.names(keys)
             ]
+            returned[:] = (path for path, _ in arrays)
+            return [leaf for _, leaf in arrays]
 
-        nodes = graph.nodes(jax.make_jaxpr(results)(*leaves.values()).jaxpr, leaves, _MARK)
-        self.read = {node.params["path"] for node in nodes if node.op == "variable"}
-        self.norms: dict[Path, list[Node]] = collections.defaultdict(list)
-        marks = [node for node in nodes if _is_mark(node)]
-        if not marks:
-            raise ValueError(trees.NO_LAYER)
-        for mark in marks:
-            source = way_back(mark.operands[0].operands[2])[-1]
-            if source.op == "variable":
+        program = jax.make_jaxpr(results)(*leaves.values()).jaxpr
+        self.nodes = graph.nodes(program, leaves, _MARK)
+        _drop_variables_handed_back(self.nodes[-1], returned)
+        live = [node for node in self.nodes if node.op == "variable" and node.readers]
+        self.read = {node.params["path"]: node for node in live}
+        self.norms: dict[Any, list[Node]] = collections.defaultdict(list)
+        self.has_layers = any(map(_is_mark, self.nodes))
+        for mark in filter(_is_mark, self.nodes):
+            if label := _site(mark).label:
+                self.norms[label].append(mark)
+            elif (source := way_back(mark.operands[0].operands[2])[-1]).op == "variable":
                 self.norms[source.params["path"][:-1]].append(mark)
 
-    def prove(self, norm: Path, norm_first: bool) -> tuple[Pair, list[Link]]:
+    def prove(self, norm: Any, norm_first: bool) -> tuple[Pair, list[Link]]:
         pairs, links, ways = set(), [], collections.defaultdict[str, list[tuple[Node, Node]]](list)
         for mark in self.norms[norm]:
-            site, call = (
-                Site(*json.loads(mark.params["name"].removeprefix(_MARK))),
-                mark.operands[0],
-            )
+            site, call = _site(mark), mark.operands[0]
             if site.obstacle:
                 raise UnprovedError(site.obstacle)
             link, between = (_link_after if norm_first else _link_before)(mark, site)
@@ -114,12 +116,12 @@ class Program:
                 weights.append((link.biased, link.bias))
                 bias = way_back(weights[1][1])[-1].params["path"]
             path = way_back(kernel, masks=True)[-1].params["path"]
-            name = trees.name_of(path[1:-1])
+            name = trees.name_of(path[path[0] == "params" : -1])
             ways["its variables have a second reader"] += _edges(own)
             ways[f"the weights of {name} are shared"] += _edges(weights)
             ways[f"the output of {name} has a second reader, or is shared"] += between
-            named = tuple(zip(site.names, vectors, strict=True))
-            pairs.add(Pair(norm, named, site.epsilon, norm_first, path, bias))
+            named = tuple(zip(site.names.split(), vectors, strict=True))
+            pairs.add(Pair(norm, named, site, norm_first, path, bias))
             links.append(link)
         if len(pairs) != 1:
             raise UnprovedError("it is shared by several linear layers")
@@ -130,44 +132,63 @@ class Program:
         return pairs.pop(), links
 
 
-def stand_in(call: shared.Call) -> shared.Call:
+def stand_in(call: Call) -> Call:
     """The edit."""
-    return call._replace(instead=_stand_in)
+    return call if call.instead else call._replace(instead=_stand_in)
 
 
-def _stand_in(call: shared.Call) -> Array:
+def _stand_in(call: Call) -> Array:
     if call.train is not False:
         raise ValueError(
-            "A batch-norm layer runs in training mode, but only stored statistics can be folded, "
-            "and a folded layer cannot train; use use_running_average=True, or model.eval()."
+            "A batch-norm layer runs in training mode, but only stored statistics can be folded; "
+            "use use_running_average=True, or model.eval()."
         )
     plan, inputs, _ = call.prepare()
-    obstacle = None
-    if call.mask is not None and not call.flax_s_own:
-        obstacle = "its mask clears NaN from padding, which a linear layer would not"
-    elif is_traced(inputs.epsilon):
-        obstacle = "its epsilon is traced"
     vectors = {"mean": call.state["mean"], "var": call.state["var"], **call.params}
-    ends_here = call.residual is None and call.options.activation is None
-    site = Site(list(vectors), 0 if obstacle else inputs.epsilon, obstacle, ends_here)
-    x = inputs.x.astype(working_dtype(inputs.x.dtype))
+    spread = {name: jnp.expand_dims(vector, plan.axes) for name, vector in vectors.items()}
+    return marked(call, spread, inputs.epsilon)
+
+
+def marked(call: Call, vectors: Any, epsilon: Any = 0, label: str | None = None) -> Array:
+    """The stand-in itself. The vectors have the rank of x."""
+    obstacle = None
+    if call.mask is not None and not call.written_for_flax:
+        obstacle = "its mask clears NaN from padding, which a linear layer would not"
+    elif is_traced(epsilon):
+        obstacle = "its epsilon is traced"
+    site = Site(
+        " ".join(vectors), 0 if obstacle else epsilon, obstacle,
+        call.residual is None and call.options.activation is None, call.x.dtype.name,
+        jnp.dtype(call.y_dtype).name, call.path is not None, label,
+    )  # fmt: skip
+    x = call.x.astype(working_dtype(call.x.dtype))
     # One elementwise step, so that under vmap too the operands' axes correspond.
-    spread = (
-        jnp.broadcast_to(jnp.expand_dims(vector.astype(x.dtype), plan.axes), x.shape)
-        for vector in vectors.values()
-    )
+    spread = (jnp.broadcast_to(vector.astype(x.dtype), x.shape) for vector in vectors.values())
     y = checkpoint_name(jax.lax.select_n(jnp.int32(0), x, *spread), _MARK + json.dumps(site))
     return ending(call, y)
 
 
-def ending(call: shared.Call, y: Array) -> Array:
+def _site(mark: Node) -> Site:
+    return Site(*json.loads(mark.params["name"].removeprefix(_MARK)))
+
+
+def _drop_variables_handed_back(results: Node, paths: list[Path]) -> None:
+    """To return a variable under its own name is not to use its value."""
+    for path, node in zip(paths, results.operands, strict=True):
+        source = way_back(node)[-1].params.get("path") or ()
+        own = source[-1:] if source[-1:] in [(key,) for key in checks.STATE_KEYS] else source
+        if own and path[-len(own) :] == own:
+            node.readers.remove(results)
+
+
+def ending(call: Call, y: Array) -> Array:
     """The residual and the activation."""
     y = y.astype(call.y_dtype)
     if call.residual is not None:
         y += jax.lax.broadcast_to_rank(checks.array("residual", call.residual), y.ndim).astype(
             y.dtype
         )
-    return call.options.activation(y) if call.options.activation else y
+    return call.options.activation(y).astype(y.dtype) if call.options.activation else y
 
 
 def way_back(node: Node, masks: bool = False) -> list[Node]:
@@ -184,7 +205,7 @@ def _is_mark(node: Node) -> bool:
 
 
 def _moves(node: Node) -> bool:
-    if node.op not in MOVES or _is_mark(node):
+    if node.op not in graph.MOVES or _is_mark(node):
         return False
     return jnp.issubdtype(node.aval.dtype, jnp.inexact) and node.aval.dtype.itemsize > 1
 

@@ -27,7 +27,7 @@ _LOSES_DIGITS = "merging changes the output: a value is not finite, or digits ar
 def merged(pair: Pair, links: list[Link], arrays: Arrays) -> tuple[Arrays, np.ndarray | None]:
     """The new variables. Without a bias, also the shift that stays in the norm's place."""
     own = {name: _wide(arrays[path]) for name, path in pair.vectors}
-    gain = own.get("scale", 1) / np.sqrt(own["var"] + pair.epsilon)
+    gain = own.get("scale", 1) / np.sqrt(own["var"] + pair.site.epsilon)
     gain = np.where(np.isfinite(own["var"]), gain, np.nan)
     mean, beta = own["mean"], own.get("bias", np.zeros_like(gain))
     offset = beta - mean * gain

@@ -10,8 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 
 _PROGRESS_SECONDS = 3.0
-# How many times more the entries of an array may differ than batches of one data set do.
-_MOST_SPREAD = 6
 
 ONE_ARRAY = (
     "batches is one array, and its entries look like examples, not batches; pass [array] for one "
@@ -24,10 +22,17 @@ class NeedsTextError(Exception):
 
 
 class Layout(NamedTuple):
-    """A batch without its arrays."""
+    """A pytree without its arrays."""
 
     tree: Any
     others: tuple[Any, ...]  # None in the place of an array
+
+    @classmethod
+    def of(cls, value: Any, kinds: Any) -> tuple["Layout", list[Any]]:
+        """And the leaves of these kinds."""
+        leaves, tree = jax.tree.flatten(value)
+        others = tuple(None if isinstance(leaf, kinds) else leaf for leaf in leaves)
+        return cls(tree, others), [leaf for leaf in leaves if isinstance(leaf, kinds)]
 
     def filled(self, arrays: Iterable[Any]) -> Any:
         each = iter(arrays)
@@ -52,10 +57,7 @@ class _Withheld:
 
 
 def split(batch: Any) -> tuple[Layout, list[Any]]:
-    tree: Any
-    leaves, tree = jax.tree.flatten(converted(batch))
-    arrays = [leaf for leaf in leaves if _is_numeric(leaf)]
-    return Layout(tree, tuple(None if _is_numeric(leaf) else leaf for leaf in leaves)), arrays
+    return Layout.of(converted(batch), jax.Array | np.ndarray | int | float | complex)
 
 
 def converted(batch: Any) -> Any:
@@ -65,6 +67,8 @@ def converted(batch: Any) -> Any:
         if isinstance(leaf, Mapping):
             return converted(dict(leaf))
         if hasattr(leaf, "detach"):  # PyTorch's, which may need a gradient or be bfloat16
+            if str(leaf.layout) != "torch.strided" or leaf.is_nested or leaf.is_quantized:
+                return leaf  # like text, it does no harm unless it is read
             return np.asarray(jnp.from_dlpack(leaf.detach().cpu().contiguous()))
         if isinstance(leaf, jax.Array) or not hasattr(leaf, "__array__"):
             return leaf
@@ -74,21 +78,8 @@ def converted(batch: Any) -> Any:
     return jax.tree.map(convert, batch)
 
 
-def _is_numeric(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array | np.ndarray | int | float | complex)
-
-
 def is_array(batches: Any) -> bool:
     return hasattr(batches, "ndim") and hasattr(batches, "shape")
-
-
-def look_like_images(array: Any) -> bool:
-    """Whether the entries differ far more than those one axis further in."""
-    if array.ndim != 4 or min(array.shape[:2]) < 2:
-        return False
-    means = np.asarray(converted(array[:256]), np.float64).mean(2)
-    between, within = means.mean(1).var(0, ddof=1).sum(), means.var(1, ddof=1).mean(0).sum()
-    return bool(array.shape[1] * between > _MOST_SPREAD * within)
 
 
 def with_progress(batches: Iterable[Any]) -> Iterator[Any]:
@@ -96,9 +87,11 @@ def with_progress(batches: Iterable[Any]) -> Iterator[Any]:
         raise TypeError(
             "batches must be an iterable of batches, got a dict; for one, pass [batch]."
         )
-    last = time.monotonic()
-    for done, batch in enumerate(batches):
-        if done > 1 and time.monotonic() - last > _PROGRESS_SECONDS:
-            print(f"jaxbn: measured {done:,} batches", file=sys.stderr, flush=True)
-            last = time.monotonic()
+    start = last = time.monotonic()
+    for done, batch in enumerate(batches, 1):
         yield batch
+        if time.monotonic() - last > _PROGRESS_SECONDS and done > 1:  # the first one compiles
+            print(f"jaxbn: measured {done:,} batches so far", file=sys.stderr, flush=True)
+            last = time.monotonic()
+    if last != start:
+        print(f"jaxbn: measured {done:,} batches", file=sys.stderr, flush=True)

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxbn._passes.types import is_traced
 from jaxbn._tools.measure.survey import survey
 from jaxbn._tools.measure.tally import Tally
 from jaxbn._tools.variables import trees
@@ -24,7 +25,7 @@ _ADVICE = {
     "stale": "the statistics do not fit this data; recalibrate, or average over fewer batches",
     "unshuffled": "each batch has statistics of its own, which inference cannot copy; shuffle",
     "few values": "a batch's statistics are noisy; use a larger batch, axis_name or renorm",
-    "dead": "constant input or zero scale; prune those features, or check the layer before",
+    "dead": "constant input or zero scale; a few do no harm, and can be pruned",
     "not measured": "forward never runs it as jaxbn's or Flax's BatchNorm; check it another way",
 }
 
@@ -53,6 +54,11 @@ class LayerReport:
     never_updated: int
     problems: dict[str, str]
 
+    @property
+    def healthy(self) -> bool:
+        """Dead features are only a remark, unless all are: good trained models have some."""
+        return not self.problems.keys() - {"dead"} and self.dead < self.features
+
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report:
@@ -62,7 +68,7 @@ class Report:
 
     @property
     def healthy(self) -> bool:
-        return not any(layer.problems for layer in self.layers)
+        return all(layer.healthy for layer in self.layers)
 
     def to_dict(self) -> dict[str, dict[str, Any]]:
         """Plain Python data, by layer name."""
@@ -96,7 +102,7 @@ class Report:
         figure = Figure(figsize=(9, 1.5 + 0.25 * len(self.layers)), layout="constrained")
         left, right = figure.subplots(1, 2, sharey=True)
         rows = range(len(self.layers))
-        colors = ["#D55E00" if layer.problems else "#0072B2" for layer in self.layers]
+        colors = ["#0072B2" if layer.healthy else "#D55E00" for layer in self.layers]
         left.barh(rows, [layer.mean_gap for layer in self.layers], color=colors)
         right.barh(rows, [layer.std_ratio - 1 for layer in self.layers], left=1, color=colors)
         labels = [": ".join([trees.name_of(layer.path), *layer.problems]) for layer in self.layers]
@@ -111,59 +117,52 @@ class Report:
         return figure
 
 
-def report(forward: trees.Forward, variables: trees.Variables, batches: Iterable[Any]) -> Report:
-    slots, _, seen = survey(forward, variables, batches)
+def report(forward: trees.Forward, variables: Any, batches: Iterable[Any]) -> Report:
+    tallies = survey(forward, variables, batches)
+    if any(is_traced(seen.size) for seen in tallies.values()):
+        raise TypeError("diagnose returns Python values; call it outside jit and vmap.")
     with np.errstate(all="ignore"):  # bad values are what it looks for
         return Report(
             tuple(
-                _examine(path, variables, slots[path], seen)
-                if path in slots
-                else _unmeasured(path, variables)
-                for path in trees.all_layer_paths(variables)
+                _examine(trees.within(path), jax.tree.map(trees.to_host, state), tallies.get(path))
+                for path, state in trees.states(variables).items()
             )
         )
 
 
-def _unmeasured(path: trees.Path, variables: trees.Variables) -> LayerReport:
-    features = max(map(np.size, jax.tree.leaves(trees.entries(variables, "batch_stats", path))))
-    problems = {"not measured": _ADVICE["not measured"]}
-    return LayerReport(path, features, 0.0, math.nan, math.nan, 0, 0, 0, problems)
-
-
-def _examine(
-    path: trees.Path, variables: trees.Variables, slots: np.ndarray, seen: Tally
-) -> LayerReport:
-    params, state = (
-        jax.tree.map(trees.to_host, trees.entries(variables, collection, path))
-        for collection in ("params", "batch_stats")
-    )
-    mean, var = state["mean"].astype(complex), state["var"].astype(float)
-    epsilon, pooled, average = seen.epsilon[slots], seen.pooled_var[slots], seen.average_var[slots]
+def _examine(path: trees.Path, state: dict[str, np.ndarray], seen: Tally | None) -> LayerReport:
+    if seen is None:
+        features, problems = (
+            max(map(np.size, state.values())),
+            {"not measured": _ADVICE["not measured"]},
+        )
+        return LayerReport(path, features, 0.0, math.nan, math.nan, 0, 0, 0, problems)
+    mean, var, epsilon = state["mean"].astype(complex), state["var"].astype(float), seen.epsilon
+    pooled = np.where(seen.size > 1, seen.pooled_var, np.nan)
     stored_std, pooled_std = np.sqrt(var + epsilon), np.sqrt(pooled + epsilon)
-    batch_std = np.where(np.isnan(average), pooled_std, np.sqrt(average + epsilon))
-    mean_gaps = np.abs(seen.mean[slots] - mean) / np.maximum(stored_std, batch_std)
+    batch_std = np.where(seen.average_size > 0, np.sqrt(seen.average_var + epsilon), pooled_std)
+    mean_gaps = np.abs(seen.mean - mean) / np.maximum(stored_std, batch_std)
     # Either estimate is a fair thing to have stored.
     std_gaps = np.minimum(*(np.abs(np.log(stored_std / std)) for std in (batch_std, pooled_std)))
-    noise = 1 / np.sqrt(np.maximum(seen.values[slots], 1))
+    noise = 1 / np.sqrt(np.maximum(seen.size, 1))
 
     def is_far(gaps: np.ndarray) -> bool:
         beyond_worst = (gaps > _WORST_GAP + 4 * noise).any()
         return bool(beyond_worst or _typical(gaps) > _TYPICAL_GAP + 2 * _typical(noise))
 
-    non_finite = ~np.isfinite(mean) | ~np.isfinite(stored_std) | (seen.spoiled[slots] > 0)
-    for value in jax.tree.leaves(params):
-        if np.shape(value) == slots.shape:
-            non_finite |= ~np.isfinite(np.asarray(value, np.complex128))
+    non_finite = (
+        ~np.isfinite(mean) | ~np.isfinite(stored_std) | (seen.spoiled + seen.bad_params > 0)
+    )
     # One feature may well be trained to these values, and a whole layer too if the data has them.
     never_updated = (
         ((mean == 0) & (var == 1)).all(-1, keepdims=True)
         & (state["count"] == 0 if "count" in state else (mean_gaps + std_gaps > 4 * noise).any())
-        & np.ones(slots.shape, bool)
+        & np.ones(mean.shape, bool)
     )
     # Scales that are all zero are a way to initialize.
-    closed = np.broadcast_to(params.get("scale", 1) == 0, slots.shape)
+    closed = seen.zero_scale > 0
     dead = (pooled <= epsilon / 100) | (closed & ~closed.all(-1, keepdims=True))
-    values = float(seen.values[slots].sum() / max((seen.batches * seen.ghosts)[slots].sum(), 1))
+    values = float(seen.size.sum() / max((seen.batches * seen.ghosts).sum(), 1))
     found = {
         "non-finite": non_finite.any(),
         "never updated": never_updated.any(),
@@ -177,7 +176,7 @@ def _examine(
     }
     return LayerReport(
         path,
-        slots.size,
+        mean.size,
         values,
         _typical(mean_gaps),
         float(np.exp(_typical(std_gaps))),

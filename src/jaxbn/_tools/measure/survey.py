@@ -7,90 +7,109 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from jaxbn._layers import shared
+from jaxbn._passes.types import is_traced
 from jaxbn._program import graph
+from jaxbn._program.harvest import harvest
 from jaxbn._tools.measure import batches as loader
-from jaxbn._tools.measure import probe
+from jaxbn._tools.measure import probe, tally
 from jaxbn._tools.measure.tally import Tally
-from jaxbn._tools.rewrite import keys
+from jaxbn._tools.rewrite import intercept
+from jaxbn._tools.rewrite.edits import Same
 from jaxbn._tools.variables import trees
 
 
-class Survey(NamedTuple):
-    slots: dict[trees.Path, np.ndarray]  # of the layers that were measured
-    unmeasured: list[trees.Path]
-    tally: Tally
+class Advanced(NamedTuple):
+    """A result of `forward` with new values of some variables, which the next batch then gets."""
+
+    changes: dict[trees.Path, Array]
 
 
-def survey(forward: trees.Forward, variables: trees.Variables, batches: Iterable[Any]) -> Survey:
-    """Runs `forward`, whose layers have the edit `probe.measure`, on each batch."""
-    slots, visit = _slots(variables), _compiled(keys.Keyed.of(forward))
-    tally = Tally(sum(numbers.size for numbers in slots.values()))
-    variables, count, shared_by_processes = jax.tree.map(jnp.asarray, variables), 0, False
-    one_array, needs_text = loader.is_array(batches), False
-    if one_array and loader.look_like_images(batches):
-        raise ValueError(loader.ONE_ARRAY)
-    for count, batch in enumerate(loader.with_progress(batches), 1):
-        layout, arrays = loader.split(batch)
-        if count == 1 and one_array and _lacks_batch_axis(visit, layout, variables, arrays):
-            raise ValueError(loader.ONE_ARRAY)
-        shared_by_processes |= not all(
-            getattr(leaf, "is_fully_addressable", True)
-            for leaf in jax.tree.leaves((variables, arrays))
+def survey(forward: Any, variables: Any, batches: Iterable[Any]) -> dict[trees.Path, Tally]:
+    """The tally of each layer, in its feature shape: in float64 on the host, unless it is traced.
+
+    On the host, layers that never ran are left out.
+    """
+    means = {path: state["mean"] for path, state in trees.layers(variables).items()}
+    table: Any = _table(_compiled(Same(forward)), variables, batches)
+    if not is_traced(table):
+        table = trees.to_host(table).astype(np.promote_types(table.dtype, np.float64))
+    tallies, start = {}, 0
+    for path, mean in means.items():
+        seen = Tally.of(table[start : start + mean.size].reshape(*mean.shape, -1))
+        start += mean.size
+        if is_traced(table) or seen.calls.any():
+            tallies[path] = seen
+    if not tallies:
+        raise ValueError(
+            "No batch-norm layer reads its running mean from variables; forward must pass them on "
+            "as they are, or only cast, slice or reshape them."
         )
-        with probe.recording(tally):
-            try:
-                visit(layout if needs_text else layout.without_text(), variables, arrays)
-            except loader.NeedsTextError:
-                needs_text = True
-                visit(layout, variables, arrays)
-        if not shared_by_processes and not tally.calls.any():
-            break
-    if not count:
+    return tallies
+
+
+def _table(visit: Any, variables: Any, batches: Any) -> Array:
+    model, arrays = loader.Layout.of(variables, jax.Array | np.ndarray)
+    arrays, needs_text = [*map(jnp.asarray, arrays)], False
+
+    def step(arrays: list[Array], batch: Any) -> tuple[list[Array], Array]:
+        nonlocal needs_text
+        layout, data = loader.split(batch)
+        try:
+            new, table = visit(model, layout if needs_text else layout.without_text(), arrays, data)
+        except loader.NeedsTextError:
+            needs_text, (new, table) = True, visit(model, layout, arrays, data)
+        return [new.get(index, array) for index, array in enumerate(arrays)], table
+
+    if loader.is_array(batches) and len(batches):
+        layout, data = loader.split(batches[0])
+        if _lacks_batch_axis(visit.trace(model, layout, arrays, data).jaxpr, data[0]):
+            raise ValueError(loader.ONE_ARRAY)
+        if is_traced(batches):  # or the program would grow with their number
+            return tally.joined(jax.lax.scan(step, arrays, batches)[1])
+    # Only tables of equally many batches are joined, so rounding does not grow with their number.
+    waiting: list[Array] = []
+    for count, batch in enumerate(loader.with_progress(batches), 1):
+        arrays, table = step(arrays, batch)
+        jax.block_until_ready(waiting[-1:])  # or batches would pile up before the device
+        for _ in range((count & -count).bit_length() - 1):
+            table = tally.joined([waiting.pop(), table])
+        waiting.append(table)
+    if not waiting:
         raise ValueError("batches is empty; give at least one batch (an iterator works only once).")
-    tally = tally.of_all_processes() if shared_by_processes else tally
-    slots = {path: numbers for path, numbers in slots.items() if tally.calls[numbers].any()}
-    if not slots:
-        raise ValueError(trees.NO_LAYER)
-    return Survey(slots, [p for p in trees.all_layer_paths(variables) if p not in slots], tally)
-
-
-def _slots(variables: trees.Variables, xp: Any = np) -> dict[trees.Path, Any]:
-    slots, total = {}, 0
-    for path in trees.layer_paths(variables):
-        mean = trees.entries(variables, "batch_stats", path)["mean"]
-        slots[path] = total + xp.arange(mean.size, dtype=np.int32).reshape(mean.shape)
-        total += mean.size
-    return slots
+    return functools.reduce(lambda *both: tally.joined([*both]), waiting)
 
 
 @functools.lru_cache(maxsize=8)
-def _compiled(forward: keys.Keyed) -> Any:
-    @functools.partial(jax.jit, static_argnums=0)
-    def visit(layout: loader.Layout, variables: trees.Variables, arrays: Any) -> None:
-        leaves, batch = trees.flat(variables), layout.guarded().filled(arrays)
-        tags = {
-            ("batch_stats", *path, "mean"): probe.tag_for(slots[None])
-            for path, slots in _slots(variables, jnp).items()
-        }
+def _compiled(key: Any) -> Any:
+    forward = key.value
 
-        def run(own_tags: list[Any]) -> None:
-            tagged = {p: shared.Tagged(leaves[p], t) for p, t in zip(tags, own_tags, strict=True)}
-            with probe.together():
-                forward.value(trees.edited(variables, tagged), batch)
+    @functools.partial(jax.jit, static_argnums=(0, 1))
+    def visit(model: loader.Layout, layout: loader.Layout, arrays: Any, data: Any) -> Any:
+        variables, batch = model.filled(arrays), layout.guarded().filled(data)
+        means = {(*path, "mean"): state["mean"] for path, state in trees.layers(variables).items()}
+        leaves, indices = trees.flat(variables), {id(a): index for index, a in enumerate(arrays)}
 
-        jax.vmap(run)(list(tags.values()))  # over one item; see `probe`
+        def run(*own: Array) -> dict[int, Array]:
+            with intercept.editing(probe.measure):
+                result = forward(trees.edited(variables, dict(zip(means, own, strict=True))), batch)
+            changes = result.changes if isinstance(result, Advanced) else {}
+            return {indices[id(leaves[path])]: array for path, array in changes.items()}
+
+        advanced, table = harvest(run, list(means.values()), tally.merged)
+        if table is None:
+            raise ValueError(trees.NO_LAYER)
+        return advanced, table
 
     return visit
 
 
-def _lacks_batch_axis(visit: Any, layout: loader.Layout, variables: Any, arrays: Any) -> bool:
+def _lacks_batch_axis(program: Any, entry: Array) -> bool:
     """Flax's convolutions take an example without a batch axis, as a batch of one."""
-    nodes = graph.nodes(visit.trace(layout, variables, arrays).jaxpr.jaxpr)
-    sizes = [
-        node.operands[0].shape[node.params["dimension_numbers"].lhs_spec[0]]
-        for node in nodes
-        if node.op == "conv_general_dilated"
-    ]
-    return bool(sizes) and set(sizes) == {1} and arrays[0].shape[:1] != (1,)
+    sizes = {
+        step.invars[0].aval.shape[step.params["dimension_numbers"].lhs_spec[0]]
+        for step in graph.equations(program)
+        if step.primitive.name == "conv_general_dilated"
+    }
+    return sizes == {1} and np.shape(entry)[:1] != (1,)

@@ -1,83 +1,86 @@
-"""Running sums in float64, with one entry for each feature of each layer."""
+"""What is known of each feature after some batches. Two tallies merge into one."""
 
-import threading
 from typing import Any, NamedTuple
 
-import numpy as np
-from jax.experimental import multihost_utils
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxbn._program.harvest import NOWHERE, Rows
 
 
-class Sample(NamedTuple):
-    """What a layer tells of one batch, for each feature."""
+class Tally(NamedTuple):
+    """Each field has an entry for each feature. As a table, the fields are its columns."""
 
-    is_new: Any  # False on all but one of the devices that share the batch
+    # These add up.
+    calls: Any
+    spoiled: Any  # batches with NaN or Inf
+    batches: Any  # the others, unless they are empty
     size: Any
+    average_size: Any  # the values in batches of at least two
+    # These are weighted means. The mean is in two parts, since one float would round it.
     shift: Any
     remainder: Any
-    var: Any
-    # The layer's settings.
+    var: Any  # of all values, biased
+    average_var: Any  # of the batches' unbiased variances
+    # These are the layer's own, and the largest counts.
     frozen: Any
     epsilon: Any
     warm_count: Any
     ghosts: Any
+    zero_scale: Any
+    bad_params: Any
 
-
-_SETTINGS = Sample._fields[5:]
-_SUMS = ("calls", "spoiled", "batches", "_var_sum", "_var_weight")
-
-
-class Tally:
-    def __init__(self, size: int) -> None:
-        self.mean = np.zeros(size, complex)
-        self.calls, self.spoiled, self.batches, self.values = np.zeros((4, size))
-        self._squares, self._var_sum, self._var_weight = np.zeros((3, size))
-        self.frozen, self.epsilon, self.warm_count, self.ghosts = np.zeros((4, size))
-        self._lock = threading.Lock()
+    @classmethod
+    def of(cls, table: Any) -> "Tally":
+        """A table for complex data is complex in every column."""
+        whole = cls(*(table[..., index] for index in range(len(cls._fields))))
+        real = cls(*(column.real for column in whole))
+        return real._replace(shift=whole.shift, remainder=whole.remainder)
 
     @property
-    def pooled_var(self) -> np.ndarray:
-        """The unbiased variance of all values; NaN where there are fewer than two."""
-        return self._squares / np.where(self.values > 1, self.values - 1, np.nan)
+    def table(self) -> Array:
+        return jnp.stack([jnp.asarray(column).astype(self.shift.dtype) for column in self], -1)
 
     @property
-    def average_var(self) -> np.ndarray:
-        """The weighted mean of the batches' unbiased variances; NaN where no batch has one."""
-        return self._var_sum / np.where(self._var_weight > 0, self._var_weight, np.nan)
+    def mean(self) -> Any:
+        return self.shift + self.remainder
 
-    def record(self, slots: np.ndarray, sample: Sample) -> None:
-        size, var, mean = sample.size.real, sample.var.real, sample.shift + sample.remainder
-        new, finite = sample.is_new != 0, np.isfinite(mean) & np.isfinite(var)
-        usable = new & finite & (size > 0)
-        at, size, mean, var = slots[usable], size[usable], mean[usable], var[usable]
-        with self._lock:
-            self.calls[slots[new]] += 1
-            self.spoiled[slots[new & ~finite]] += 1
-            for name in _SETTINGS:
-                getattr(self, name)[slots] = getattr(sample, name).real
-            self.batches[at] += 1
-            self._pool(at, size, mean, size * var)
-            weight = np.where(size > 1, size, 0)
-            self._var_weight[at] += weight
-            self._var_sum[at] += weight * var * size / np.maximum(size - 1, 1)
+    @property
+    def pooled_var(self) -> Any:
+        """The unbiased variance of all values."""
+        return self.var * (self.size / (self.size - 1).clip(1))
 
-    def of_all_processes(self) -> "Tally":
-        """The same tally on each, which holds what any of them recorded."""
-        names = (*_SUMS, *_SETTINGS, "values", "mean", "_squares")
-        own = np.stack([getattr(self, name) for name in names])
-        whole = Tally(len(self.mean))
-        # As bits, since JAX would round float64.
-        for part in multihost_utils.process_allgather(own.view(np.uint32)).view(own.dtype):
-            theirs = dict(zip(names, part, strict=True))
-            for name in (*_SUMS, *_SETTINGS):
-                join, total = np.add if name in _SUMS else np.maximum, getattr(whole, name)
-                join(total, theirs[name].real, out=total)
-            (at,) = theirs["values"].nonzero()
-            size, squares = (theirs[name].real[at] for name in ("values", "_squares"))
-            whole._pool(at, size, theirs["mean"][at], squares)
-        return whole
 
-    def _pool(self, at: Any, size: np.ndarray, mean: np.ndarray, squares: np.ndarray) -> None:
-        gap, before = mean - self.mean[at], self.values[at]
-        self.values[at] += size
-        self.mean[at] += gap * size / self.values[at]
-        self._squares[at] += squares + np.abs(gap) ** 2 * size * before / self.values[at]
+def merged(rows: Rows, count: int) -> Array:
+    """The table of `count` features, from any number of rows for each."""
+    at, parts = jnp.where(rows.places == NOWHERE, count, rows.places), Tally.of(rows.values)
+
+    def totals(*columns: Array, join: Any = jax.ops.segment_sum) -> Array:
+        return join(jnp.stack(columns, -1), at, count).T
+
+    def shares(sizes: Array, total: Array) -> Array:
+        return sizes / jnp.maximum(total[at], 1)
+
+    *sums, size, average_size = totals(*parts[:5])
+    # Gaps from one of a feature's own means keep the digits that large means would lose.
+    last = jax.ops.segment_max(jnp.where(parts.size > 0, jnp.arange(len(at)), -1), at, count)
+    shift = jnp.where(last < 0, 0, parts.shift[last.clip(0)])
+    gaps = jnp.where(parts.size > 0, (parts.shift - shift[at]) + parts.remainder, 0)
+    (remainder,) = totals(shares(parts.size, size).astype(gaps.dtype) * gaps)
+    spread = jnp.where(parts.size > 0, parts.var + abs(gaps - remainder[at]) ** 2, 0)
+    variances = totals(
+        shares(parts.size, size) * spread,
+        shares(parts.average_size, average_size) * parts.average_var,
+    )
+    own = totals(*parts[9:], join=jax.ops.segment_max).clip(0)
+    return Tally._make([*sums, size, average_size, shift, remainder, *variances, *own]).table
+
+
+@jax.jit
+def joined(tables: Array | list[Array]) -> Array:
+    """One table from a stack or list of them."""
+    stack = jnp.asarray(tables)
+    number, count, columns = stack.shape
+    at = jnp.tile(jnp.arange(count, dtype="i4"), number)
+    return merged(Rows(at, stack.reshape(-1, columns)), count)

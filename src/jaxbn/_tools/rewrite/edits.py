@@ -6,8 +6,50 @@ from typing import Any
 import jax
 
 from jaxbn._core import conventions
+from jaxbn._core.call import Call, Edit
 from jaxbn._core.options import Options
-from jaxbn._layers.shared import Call
+
+
+class Same:
+    """A cache's key: by equality as under `jit`, and by identity where there is no hash."""
+
+    def __init__(self, value: Any) -> None:
+        self.value, self._key = value, _key_of(value)
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: Any) -> bool:
+        return isinstance(other, Same) and self._key == other._key
+
+
+def _key_of(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return type(value), *map(_key_of, value)
+    try:
+        hash(value)
+    except TypeError:
+        return id(value)
+    return type(value), value
+
+
+class AsWritten:
+    """It changes no call, but a `jit` keeps a trace of its own for it."""
+
+    def __call__(self, call: Call) -> Call:
+        return call
+
+
+@dataclasses.dataclass(frozen=True)
+class Only:
+    """An edit for the linen layers at these paths."""
+
+    edit: Edit
+    paths: frozenset[Any]
+    may_share: bool  # whether some layer went unseen, perhaps in the trace of another
+
+    def __call__(self, call: Call) -> Call:
+        return self.edit(call) if call.path in self.paths else call
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,17 +61,16 @@ class Freeze:
         return call._replace(params=params, train=False, frozen=True)
 
 
-@dataclasses.dataclass(frozen=True)
-class Swap:
-    changes: dict[str, Any]
-
-    def __post_init__(self) -> None:
-        if unknown := [name for name in self.changes if name not in Options._fields]:
+class Swap(Same):
+    def __init__(self, changes: dict[str, Any]) -> None:
+        if unknown := [name for name in changes if name not in Options._fields]:
             raise TypeError(f"swap has no option {unknown[0]!r}; it takes {Options._fields}.")
-        conventions.lookup(self.changes.get("convention", "flax"))
+        conventions.lookup(changes.get("convention", "flax"))
+        super().__init__(tuple(changes.items()))
+        self.changes = changes
 
-    def jaxbn_parts(self) -> tuple[Any, ...]:
-        return tuple(self.changes.items())
+    def __reduce__(self) -> Any:
+        return Swap, (self.changes,)
 
     def __call__(self, call: Call) -> Call:
         return call._replace(options=self.applied_to(call.options))

@@ -77,12 +77,9 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
     call = functools.partial(function, *args, **kwargs)
     if calls := _calls(call):
         return Explanation(tuple(itertools.chain(*calls)))
-    fused: Any
-    if fuse.models_in(call):
-        fused = fuse.fuse(function)
-    else:  # as `swap` makes it, but finding no layer is no error here
-        fused = intercept.Edited(function, edits.Swap({}), fuses=True)
-    calls = _calls(functools.partial(fused, *args, **kwargs))
+    # As under `swap`, but finding no layer is no error here.
+    with intercept.editing(edits.Swap({})):
+        calls = _calls(functools.partial(fuse.fuse(function), *args, **kwargs))
     return Explanation(tuple(itertools.chain(*calls)), is_applied=False)
 
 

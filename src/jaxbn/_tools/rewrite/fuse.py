@@ -36,9 +36,6 @@ class Fusing:
         # `jit` reads the names of arguments from the signature.
         functools.update_wrapper(self, self.function, updated=())
 
-    def jaxbn_parts(self) -> tuple[Any, ...]:
-        return (self.function,)
-
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         """So that it can decorate a method."""
         return self if instance is None else functools.partial(self, instance)

@@ -1,6 +1,6 @@
 """Moves variables to and from Flax, PyTorch and Keras, without importing the last two."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import flax.linen as nn
@@ -11,7 +11,6 @@ from jax import Array
 
 from jaxbn._core import checks, conventions, running
 from jaxbn._passes.types import Arrays, working_dtype
-from jaxbn._tools.variables import trees
 
 Layer = tuple[dict[str, Array], dict[str, Array]]
 
@@ -39,14 +38,12 @@ def from_flax(variables: Any, *, momentum: float = 0.99) -> Any:
             "count": jax.tree.map(lambda var: jnp.full_like(var, 1 / rate), state["var"])
         } | state
 
-    return trees.map_states(convert, variables)
+    return _map_states(convert, variables)
 
 
 def to_flax(variables: Any) -> Any:
     """The variables without `count`: Flax's own tree, and a target for its checkpoints."""
-    return trees.map_states(
-        lambda state: {k: v for k, v in state.items() if k != "count"}, variables
-    )
+    return _map_states(lambda state: {k: v for k, v in state.items() if k != "count"}, variables)
 
 
 def from_torch(state_dict: Mapping[str, Any], prefix: str = "") -> Layer:
@@ -142,6 +139,30 @@ def to_keras(
         std = np.sqrt(np.array(running.renorm_variance(arrays, rules, rules.epsilon_for(epsilon))))
         weights += [std, arrays["mean"].copy(), std.copy()]
     return weights
+
+
+def _map_states(edit: Callable[[dict[str, Any]], dict[str, Any]], variables: Any) -> Any:
+    """A copy with each layer's state edited: in `batch_stats` if there is one, or else anywhere."""
+    found = False
+
+    def visit(node: Any) -> Any:
+        nonlocal found
+        if not isinstance(node, Mapping):
+            return node
+        container: Any = type(node)
+        if all(name in node and not isinstance(node[name], Mapping) for name in ("mean", "var")):
+            found = True
+            return container(edit(dict(node)))
+        inside = ["batch_stats"] if "batch_stats" in node else node
+        return container({key: visit(node[key]) if key in inside else node[key] for key in node})
+
+    edited = visit(variables)
+    if not found:
+        raise ValueError(
+            f"variables, a {type(variables).__name__}, hold no 'mean' and 'var'; pass a model's "
+            "variables with its 'batch_stats', or the nnx.state of an NNX model."
+        )
+    return edited
 
 
 def _without_renorm(weights: Sequence[Any]) -> Sequence[Any]:

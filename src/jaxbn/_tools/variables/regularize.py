@@ -1,6 +1,6 @@
 """Weight-decay masks, penalties and constraints for the scale and bias of batch-norm layers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -79,9 +79,14 @@ def _rules(
 def _by_leaf(
     variables: trees.Variables, where: trees.Where, **values: Any
 ) -> dict[trees.Path, Any]:
+    if not isinstance(variables, Mapping) or "batch_stats" not in variables:
+        raise ValueError(
+            "variables hold no batch-norm layer; pass {'params': ..., 'batch_stats': ...}, with "
+            "each layer at the same path in both."
+        )
+    chosen = trees.choose([path[1:] for path in trees.layers(variables)], where)
     return {
-        (*path, name): values[name]
-        for path in trees.layer_paths(variables, where)
-        for name in trees.entries(variables, "params", path)
-        if values.get(name) is not None
+        path: values[path[-1]]
+        for path in trees.flat(variables.get("params"))
+        if path[:-1] in chosen and values.get(path[-1]) is not None
     }

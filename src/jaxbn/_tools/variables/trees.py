@@ -1,11 +1,9 @@
-"""Finds and edits the batch-norm layers in a model's variables."""
+"""Finds and edits the batch-norm layers in a model's variables, which may be any pytree."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import flax
-import flax.linen as nn
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
@@ -15,8 +13,10 @@ Variables = Mapping[str, Any]
 Forward = Callable[..., Any]
 Where = Callable[[Path], bool] | None
 
+REMOVE = object()
 NO_LAYER = (
-    "The model calls no batch-norm layer; it needs layers of jaxbn or Flax, not all of them frozen."
+    "The model calls no batch-norm layer; it needs jaxbn.batch_norm, or layers of jaxbn or Flax, "
+    "not all of them frozen."
 )
 
 
@@ -24,47 +24,91 @@ def name_of(path: Path) -> str:
     return "/".join(map(str, path)) or "(root)"
 
 
-def not_reached(tool: str, paths: list[Path]) -> str:
+def not_reached(tool: str, paths: Iterable[Path]) -> str:
     return (
         f"{tool} left {', '.join(map(name_of, paths))} alone: they have statistics, but do not run "
         "the call of jaxbn's or Flax's BatchNorm here."
     )
 
 
-def flat(variables: Variables) -> dict[Path, Any]:
-    """Each array by its full path, without partitioning metadata."""
-    if not isinstance(variables, Mapping):
-        raise TypeError(f"variables must be the model's dict, got {type(variables).__name__}.")
-    return dict(nn.meta.unbox(flax.traverse_util.flatten_dict(variables)))
+def names(keys: Any) -> Path:
+    """A path from `jax.tree` in plain names, without the boxes that hold metadata."""
+    while keys[-1:] == (jax.tree_util.GetAttrKey("value"),):
+        keys = keys[:-1]
+    return tuple(getattr(key, key.__match_args__[0]) for key in keys)
 
 
-def looks_like_a_layer(node: Mapping[Any, Any]) -> bool:
-    """Whether this part of `batch_stats` is a norm's of any library, whatever its names."""
-    return any("mean" in str(k).lower() and not isinstance(v, Mapping) for k, v in node.items())
+def flat(tree: Any) -> dict[Path, Any]:
+    """Each leaf by its full path."""
+    return {names(keys): leaf for keys, leaf in jax.tree.leaves_with_path(tree)}
 
 
-def all_layer_paths(variables: Variables) -> list[Path]:
-    paths = dict.fromkeys(path[1:-1] for path in flat(variables) if path[0] == "batch_stats")
-    return [path for path in paths if looks_like_a_layer(node_at(variables["batch_stats"], path))]
+def within(path: Path) -> Path:
+    """A layer's path as users see it: without the collection, and what holds that."""
+    return path[path.index("batch_stats") + 1 :] if "batch_stats" in path else path
 
 
-def layer_paths(variables: Variables, where: Where = None) -> list[Path]:
-    """The layers that keep a mean and a variance in `batch_stats`. Finding none is an error."""
-    paths = [
-        path
-        for path in all_layer_paths(variables)
-        if {"mean", "var"} <= set(node_at(variables["batch_stats"], path))
-    ]
-    if not paths:
+def is_mean(name: Any) -> bool:
+    """In a norm of any library."""
+    return "mean" in str(name).lower()
+
+
+def states(variables: Any) -> dict[Path, dict[str, Any]]:
+    """What holds a running mean, by its full path: in `batch_stats`, or else anywhere."""
+    parents: dict[Path, dict[str, Any]] = {}
+    for path, leaf in flat(variables).items():
+        parents.setdefault(path[:-1], {})[path[-1] if path else ""] = leaf
+    if any("batch_stats" in path for path in parents):
+        return {p: s for p, s in parents.items() if "batch_stats" in p and any(map(is_mean, s))}
+    return {path: state for path, state in parents.items() if is_ours(state)}
+
+
+def is_ours(state: Mapping[str, Any]) -> bool:
+    return "mean" in state and "var" in state
+
+
+def layers(variables: Any) -> dict[Path, dict[str, Any]]:
+    """Those of `states` that keep a mean and a variance. Finding none is an error."""
+    found = {path: state for path, state in states(variables).items() if is_ours(state)}
+    if not found:
+        held = list(variables) if isinstance(variables, Mapping) else type(variables).__name__
         raise ValueError(
-            f"variables, with the keys {list(variables)}, hold no batch-norm layer; "
-            "pass all of a model's variables, 'batch_stats' included."
+            f"variables ({held}) hold no batch-norm layer; pass all of a model's variables, "
+            "'batch_stats' included."
         )
-    return choose(paths, where)
+    return found
 
 
 def node_at(tree: Any, path: Path) -> Any:
-    return functools.reduce(lambda node, name: node.get(name, {}), path, tree)
+    """None where there is nothing."""
+    return functools.reduce(lambda node, name: _children(node)[0].get(name), path, tree)
+
+
+def edited(tree: Any, changes: Mapping[Path, Any]) -> Any:
+    """A copy with the leaves at these full paths set, or removed where the change is REMOVE."""
+    if () in changes:
+        new = changes[()]
+        return new if new is REMOVE or tree is None else jax.tree.map(lambda _: new, tree)
+    if not changes and not isinstance(tree, Mapping):
+        return tree
+    inner: dict[Any, dict[Path, Any]] = {}
+    for (name, *rest), value in changes.items():
+        inner.setdefault(name, {})[tuple(rest)] = value
+    old, rebuild = _children(tree)
+    new = {name: edited(old.get(name), inner.get(name, {})) for name in {**old, **inner}}
+    if rebuild:
+        return rebuild(None if child is REMOVE else child for child in new.values())
+    gone = [n for n in inner if new[n] is REMOVE or (isinstance(new[n], Mapping) and not new[n])]
+    return (dict if tree is None else type(tree))({n: new[n] for n in new if n not in gone})
+
+
+def _children(node: Any) -> tuple[Mapping[Any, Any], Any]:
+    """By name, and the way to a node like it, unless it is a mapping."""
+    if node is None or isinstance(node, Mapping):
+        return node or {}, None
+    tree: Any
+    children, tree = jax.tree.flatten_with_path(node, lambda part: part is not node)
+    return {getattr(k[0], k[0].__match_args__[0]): c for k, c in children if k}, tree.unflatten
 
 
 def to_host(array: Any) -> np.ndarray:
@@ -81,30 +125,6 @@ def placed_like(value: np.ndarray, old: Any, dtype: Any) -> jax.Array:
     return jax.make_array_from_callback(array.shape, old.sharding, array.__getitem__)
 
 
-def map_states(edit: Callable[[dict[str, Any]], dict[str, Any]], variables: Any) -> Any:
-    """A copy with each layer's state edited: in `batch_stats` if there is one, or else anywhere."""
-    found = False
-
-    def visit(node: Any) -> Any:
-        nonlocal found
-        if not isinstance(node, Mapping):
-            return node
-        container: Any = type(node)
-        if all(name in node and not isinstance(node[name], Mapping) for name in ("mean", "var")):
-            found = True
-            return container(edit(dict(node)))
-        inside = ["batch_stats"] if "batch_stats" in node else node
-        return container({key: visit(node[key]) if key in inside else node[key] for key in node})
-
-    edited = visit(variables)
-    if not found:
-        raise ValueError(
-            f"variables, a {type(variables).__name__}, hold no 'mean' and 'var'; pass a model's "
-            "variables with its 'batch_stats', or the nnx.state of an NNX model."
-        )
-    return edited
-
-
 def choose(paths: list[Path], where: Where) -> list[Path]:
     check_where(where)
     chosen = [path for path in paths if where is None or where(path)]
@@ -118,31 +138,3 @@ def choose(paths: list[Path], where: Where) -> list[Path]:
 def check_where(where: Any) -> None:
     if where is not None and not callable(where):
         raise TypeError(f"where must be a function of a layer's path, or None; got {where!r}.")
-
-
-def entries(variables: Variables, collection: str, path: Path) -> dict[str, Any]:
-    """A layer's arrays in one collection, without partitioning metadata."""
-    return dict(nn.meta.unbox(node_at(variables, (collection, *path))))
-
-
-def edited(variables: Variables, changes: Mapping[Path, Any]) -> Any:
-    """A copy with the leaves at these full paths set, or removed where the change is None."""
-    plain: Any = flax.core.unfreeze(variables)  # type: ignore[arg-type]
-    leaves = flax.traverse_util.flatten_dict(plain, keep_empty_nodes=True)
-    for path, value in changes.items():
-        old = leaves.get(path)
-        if value is None:
-            del leaves[path]
-        else:
-            leaves[path] = (
-                nn.meta.replace_boxed(old, value)
-                if isinstance(old, nn.meta.AxisMetadata)
-                else value
-            )
-    tree = flax.traverse_util.unflatten_dict(leaves)
-    return flax.core.freeze(tree) if isinstance(variables, flax.core.FrozenDict) else tree
-
-
-def names(keys: Any) -> Path:
-    """The dict keys in a path from `jax.tree`, which leaves out partitioning boxes."""
-    return tuple(key.key for key in keys if isinstance(key, jax.tree_util.DictKey))

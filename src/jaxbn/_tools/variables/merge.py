@@ -1,8 +1,7 @@
-"""New statistics: from data, or from other statistics."""
+"""New statistics from those of several data sets."""
 
-import warnings
-from collections.abc import Iterable, Sequence
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,56 +9,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxbn._core import checks
-from jaxbn._passes.types import is_complex, is_traced, working_dtype
-from jaxbn._tools.measure.survey import survey
+from jaxbn._passes.types import is_traced, working_dtype
 from jaxbn._tools.variables import trees
-
-Method = Literal["average", "pooled"]
-
-
-def recalibrated(
-    forward: trees.Forward, variables: trees.Variables, batches: Iterable[Any], method: Method,
-    prior: float,
-) -> dict[trees.Path, Any]:  # fmt: skip
-    """The new statistics, by their full paths."""
-    if method not in ("average", "pooled"):
-        raise ValueError(f"method={method!r} is unknown; use 'average' or 'pooled'.")
-    prior = checks.scalar("prior", prior, 0, 1)
-    layers, unmeasured, seen = survey(forward, variables, batches)
-    layers = {path: slots for path, slots in layers.items() if not seen.frozen[slots].all()}
-    if not layers:
-        raise ValueError(trees.NO_LAYER)
-    var = seen.average_var if method == "average" else seen.pooled_var
-    measured = np.isfinite(var)
-    if not measured.any():
-        raise ValueError(
-            "batches hold no feature with two finite, valid values to take a variance of; "
-            "check the data and the masks, or use larger batches."
-        )
-    # A full count keeps the next training batch from outweighing the result.
-    new = {"mean": seen.mean, "var": var, "count": np.maximum(seen.batches, seen.warm_count)}
-    changes = {}
-    for path, slots in layers.items():
-        for name, old in trees.entries(variables, "batch_stats", path).items():
-            if name in new:
-                value = new[name][slots] if is_complex(old.dtype) else new[name][slots].real
-                stored = trees.to_host(old).astype(value.dtype)
-                if prior and name != "count":
-                    value = prior * stored + (1 - prior) * value
-                value = np.where(measured[slots], value, stored)
-                changes["batch_stats", *path, name] = trees.placed_like(
-                    value, old, working_dtype(old.dtype)
-                )
-    if unmeasured:
-        warnings.warn(trees.not_reached("recalibrate", unmeasured), stacklevel=3)
-    if bad := [p for p, at in layers.items() if seen.spoiled[at].any() or not measured[at].all()]:
-        names = ", ".join(map(trees.name_of, bad))
-        warnings.warn(
-            f"recalibrate met NaN, Inf or too few valid values in {names}. "
-            "Those features leave such batches out, and keep their statistics if none is left.",
-            stacklevel=3,
-        )
-    return changes
 
 
 def merge(states: Sequence[Any], weights: ArrayLike | Sequence[float] | None = None) -> Any:
@@ -83,12 +34,7 @@ def merge(states: Sequence[Any], weights: ArrayLike | Sequence[float] | None = N
     shapes = [jax.tree.flatten(jax.tree.map(lambda a: str(np.shape(a)), state)) for state in states]
     if any(shape != shapes[0] for shape in shapes):
         raise ValueError("states differ in their keys or shapes; take all from the same model.")
-    columns = {
-        trees.names(keys): jnp.stack(leaves)
-        for (keys, _), *leaves in zip(
-            jax.tree.leaves_with_path(states[0]), *map(jax.tree.leaves, states), strict=True
-        )
-    }
+    columns = trees.flat(jax.tree.map(lambda *leaves: jnp.stack(leaves), *states))
     layers = {p[:-1] for p in columns if p[-1:] == ("mean",) and (*p[:-1], "var") in columns}
     if not layers or any(path[:1] == ("params",) for path in columns):
         raise ValueError("states must hold 'mean' and 'var' and no 'params'; pass the batch_stats.")
