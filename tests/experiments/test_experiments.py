@@ -126,7 +126,10 @@ STUDIES = (
 )
 
 
-@pytest.mark.parametrize("name", ["paper", *(f"studies.{study}" for study in STUDIES)])
+QUANTIZE = pytest.param("quantize", marks=[pytest.mark.peers, pytest.mark.nnx])
+
+
+@pytest.mark.parametrize("name", ["paper", QUANTIZE, *(f"studies.{study}" for study in STUDIES)])
 def test_quick_study(name, digits, tmp_path, monkeypatch):
     monkeypatch.setattr(
         sys, "argv", [name, "--quick", "--data", str(digits), "--out", str(tmp_path)]
@@ -134,7 +137,15 @@ def test_quick_study(name, digits, tmp_path, monkeypatch):
     monkeypatch.delitem(sys.modules, f"experiments.{name}", raising=False)
     runpy.run_module(f"experiments.{name}", run_name="__main__")
     numbers = [leaf for leaf in jax.tree.leaves(summary(tmp_path)) if isinstance(leaf, float)]
-    assert len(set(numbers)) > 4
+    if name == "quantize":  # whose steps mostly agree
+        *frameworks, lora = (
+            summary(tmp_path)[k] for k in ("linen", "NNX", "LoRA on mirrored digits")
+        )
+        assert all(each["int8"] > each["float32"] - 2 > 80 for each in frameworks)
+        assert all(abs(each["folded"] - each["float32"]) < 0.5 for each in frameworks)
+        assert lora["after"] > lora["before"]
+    else:
+        assert len(set(numbers)) > 4
     assert np.isfinite(numbers).all()
     assert (tmp_path / f"{name.split('.')[-1]}.png").stat().st_size > 0
     if name == "paper":
