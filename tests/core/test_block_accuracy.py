@@ -116,7 +116,9 @@ def assert_normalized(y, dtype):
     assert y.std(0).max() <= 1.02
 
 
-@every_way
+@pytest.mark.parametrize(
+    ("dtype", "form"), [*WAYS, pytest.param("float32", "as on a GPU", marks=pytest.mark.exhaustive)]
+)
 @settings(max_examples=60)
 @given(hard_inputs())
 def test_any_input_in_training(dtype, form, case):

@@ -10,7 +10,10 @@ from jaxbn._passes.types import Spec, rounded_to
 
 
 def is_needed(layer: Linear, on_cpu: bool) -> bool:
-    """Only if the product is exact. One that rounds x loses more to the mean than the sums do."""
+    """Only if the product is known to be exact. One that rounds x loses more than the sums do.
+
+    Tracing cannot tell whether a GPU has TF32. One without it falls back to z more often instead.
+    """
     size = layer.x.dtype.itemsize
     return size == 8 or (size == 4 and (on_cpu or layer.product.precision == HIGHEST))
 
