@@ -7,12 +7,12 @@ import flax.linen as nn
 import optax
 from jax import Array
 
+from jaxbn._core import edits
 from jaxbn._tools.fold.linen import Folded, FoldedModule
 from jaxbn._tools.fold.plan import plan
 from jaxbn._tools.measure import batches as loader
 from jaxbn._tools.measure.diagnose import Report, report
 from jaxbn._tools.measure.recalibrate import Method, recalibrated
-from jaxbn._tools.rewrite import edits
 from jaxbn._tools.rewrite.edited import Edited, check_forward, refuse_nnx
 from jaxbn._tools.variables import regularize, trees
 from jaxbn._tools.variables.regularize import Rule

@@ -8,15 +8,16 @@ import optax
 from flax import nnx
 from jax import Array
 
+from jaxbn._core import edits
 from jaxbn._core.call import Edit
 from jaxbn._core.options import Options
+from jaxbn._layers import derived
 from jaxbn._layers.nnx import BatchNorm, set_options
 from jaxbn._tools.fold import nnx as folding
 from jaxbn._tools.measure import batches as loader
 from jaxbn._tools.measure.diagnose import Report, report
 from jaxbn._tools.measure.recalibrate import Method, recalibrated
 from jaxbn._tools.measure.survey import Advanced
-from jaxbn._tools.rewrite import derived, edits
 from jaxbn._tools.variables import nnx as states
 from jaxbn._tools.variables import regularize, trees
 from jaxbn._tools.variables.regularize import Rule

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxbn._core.call import Call, Tagged
+from jaxbn._core.edits import AsWritten
 from jaxbn._tools.fold import plan, remainder
 from jaxbn._tools.rewrite import containers, intercept
-from jaxbn._tools.rewrite.edits import AsWritten
 from jaxbn._tools.variables import trees
 from jaxbn._tools.variables.trees import REMOVE, Path
 

@@ -10,14 +10,15 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from jaxbn._core import checks
+from jaxbn._core import checks, edits
 from jaxbn._core.call import Call
+from jaxbn._core.context import setting
 from jaxbn._core.options import Options
-from jaxbn._layers import shared
+from jaxbn._layers import derived, shared
 from jaxbn._layers.nnx import BatchNorm, arrays
+from jaxbn._program.links import UnprovedError
 from jaxbn._tools.fold import pairs, plan, remainder
-from jaxbn._tools.rewrite import containers, derived, edits, fuse
-from jaxbn._tools.rewrite.intercept import setting
+from jaxbn._tools.rewrite import containers, fuse
 from jaxbn._tools.variables import nnx as states
 from jaxbn._tools.variables import trees
 from jaxbn._tools.variables.trees import Path
@@ -34,11 +35,11 @@ def fold(model: Any, example: Any, forward: Any) -> Any:
 
     def veto(pair: pairs.Pair, program: pairs.Program) -> None:
         if pair.norm[1:] not in layers or derived.has_own_call(type(layers[pair.norm[1:]])):
-            raise pairs.UnprovedError("its module has a call of its own")
+            raise UnprovedError("its module has a call of its own")
         width = leaves[*pair.norm, "mean"].shape[-1]
         for path in leaves.keys() - program.read:
             if path[-1] in ("mean", "kernel") and width in leaves[path].shape[-2:]:
-                raise pairs.UnprovedError(
+                raise UnprovedError(
                     f"the example does not run {trees.name_of(path[1:-1])}, which could be next to "
                     "this pair on another route; remove it, or give a forward that runs it"
                 )

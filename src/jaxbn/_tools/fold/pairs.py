@@ -7,7 +7,6 @@ any value on those ways.
 
 import collections
 import json
-from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -18,16 +17,21 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxbn._core import checks
 from jaxbn._core.call import Call
 from jaxbn._passes.types import is_traced, working_dtype
-from jaxbn._program import graph, patterns
+from jaxbn._program import graph
 from jaxbn._program.graph import Node
+from jaxbn._program.links import (
+    MARK,
+    Link,
+    UnprovedError,
+    edges,
+    is_mark,
+    link_after,
+    link_before,
+    variable,
+    way_back,
+)
 from jaxbn._tools.variables import trees
 from jaxbn._tools.variables.trees import Path
-
-_MARK = "jaxbn_norm"
-
-
-class UnprovedError(Exception):
-    """Its message is the reason."""
 
 
 class Pair(NamedTuple):
@@ -37,17 +41,6 @@ class Pair(NamedTuple):
     norm_first: bool
     kernel: Path
     bias: Path | None
-
-
-class Link(NamedTuple):
-    """One call of a pair."""
-
-    norm: Node  # its operands are a constant, x and the vectors
-    side: int  # the product's operand that is the kernel
-    product: Node  # the rest is an `Affine`
-    biased: Node | None
-    unbiased: Any
-    bias: Any
 
 
 class Site(NamedTuple):
@@ -87,13 +80,13 @@ class Program:
             return [leaf for _, leaf in arrays]
 
         program = jax.make_jaxpr(results)(*leaves.values()).jaxpr
-        self.nodes = graph.nodes(program, leaves, _MARK)
+        self.nodes = graph.nodes(program, leaves, MARK)
         _drop_variables_handed_back(self.nodes[-1], returned)
         live = [node for node in self.nodes if node.op == "variable" and node.readers]
         self.read = {node.params["path"]: node for node in live}
         self.norms: dict[Any, list[Node]] = collections.defaultdict(list)
-        self.has_layers = any(map(_is_mark, self.nodes))
-        for mark in filter(_is_mark, self.nodes):
+        self.has_layers = any(map(is_mark, self.nodes))
+        for mark in filter(is_mark, self.nodes):
             if label := _site(mark).label:
                 self.norms[label].append(mark)
             elif (source := way_back(mark.operands[0].operands[2])[-1]).op == "variable":
@@ -105,10 +98,10 @@ class Program:
             site, call = _site(mark), mark.operands[0]
             if site.obstacle:
                 raise UnprovedError(site.obstacle)
-            link, between = (_link_after if norm_first else _link_before)(mark, site)
+            link, between = link_after(mark, site.ends_here) if norm_first else link_before(mark)
             own = [(call, operand) for operand in call.operands[2:]]
             vectors = [
-                _variable(operand, "its variables are changed before use") for _, operand in own
+                variable(operand, "its variables are changed before use") for _, operand in own
             ]
             kernel, bias = link.product.operands[link.side], None
             weights = [(link.product, kernel)]
@@ -117,16 +110,16 @@ class Program:
                 bias = way_back(weights[1][1])[-1].params["path"]
             path = way_back(kernel, masks=True)[-1].params["path"]
             name = trees.name_of(path[path[0] == "params" : -1])
-            ways["its variables have a second reader"] += _edges(own)
-            ways[f"the weights of {name} are shared"] += _edges(weights)
+            ways["its variables have a second reader"] += edges(own)
+            ways[f"the weights of {name} are shared"] += edges(weights)
             ways[f"the output of {name} has a second reader, or is shared"] += between
             named = tuple(zip(site.names.split(), vectors, strict=True))
             pairs.add(Pair(norm, named, site, norm_first, path, bias))
             links.append(link)
         if len(pairs) != 1:
             raise UnprovedError("it is shared by several linear layers")
-        for reason, edges in ways.items():
-            allowed = collections.Counter(value for _, value in set(edges))
+        for reason, reads in ways.items():
+            allowed = collections.Counter(value for _, value in set(reads))
             if any(len(value.readers) > count for value, count in allowed.items()):
                 raise UnprovedError(reason)
         return pairs.pop(), links
@@ -164,12 +157,12 @@ def marked(call: Call, vectors: Any, epsilon: Any = 0, label: str | None = None)
     x = call.x.astype(working_dtype(call.x.dtype))
     # One elementwise step, so that under vmap too the operands' axes correspond.
     spread = (jnp.broadcast_to(vector.astype(x.dtype), x.shape) for vector in vectors.values())
-    y = checkpoint_name(jax.lax.select_n(jnp.int32(0), x, *spread), _MARK + json.dumps(site))
+    y = checkpoint_name(jax.lax.select_n(jnp.int32(0), x, *spread), MARK + json.dumps(site))
     return ending(call, y)
 
 
 def _site(mark: Node) -> Site:
-    return Site(*json.loads(mark.params["name"].removeprefix(_MARK)))
+    return Site(*json.loads(mark.params["name"].removeprefix(MARK)))
 
 
 def _drop_variables_handed_back(results: Node, paths: list[Path]) -> None:
@@ -189,81 +182,3 @@ def ending(call: Call, y: Array) -> Array:
             y.dtype
         )
     return call.options.activation(y).astype(y.dtype) if call.options.activation else y
-
-
-def way_back(node: Node, masks: bool = False) -> list[Node]:
-    """A value and those that it is moved from. A kernel may also be multiplied by a mask."""
-
-    def is_masked(node: Node) -> bool:
-        return masks and node.op == "mul" and node.operands[0].shape == node.shape
-
-    return patterns.way_back(node, lambda node: _moves(node) or is_masked(node))
-
-
-def _is_mark(node: Node) -> bool:
-    return node.op == "name" and node.params["name"].startswith(_MARK)
-
-
-def _moves(node: Node) -> bool:
-    if node.op not in graph.MOVES or _is_mark(node):
-        return False
-    return jnp.issubdtype(node.aval.dtype, jnp.inexact) and node.aval.dtype.itemsize > 1
-
-
-def _way_on(node: Node) -> tuple[list[Node], Node | None]:
-    """A value and its moves, the last first, and the one reader after them."""
-    way = [node]
-    while len(way[0].readers) == 1 and _moves(way[0].readers[0]):
-        way.insert(0, way[0].readers[0])
-    return way, way[0].readers[0] if len(way[0].readers) == 1 else None
-
-
-def _is_variable(node: Node, masks: bool = False) -> bool:
-    return way_back(node, masks)[-1].op == "variable"
-
-
-def _variable(node: Node, reason: str) -> Path:
-    if not _is_variable(node):
-        raise UnprovedError(reason)
-    return tuple(way_back(node)[-1].params["path"])
-
-
-def _edges(reads: Iterable[tuple[Node, Node]], masks: bool = True) -> list[tuple[Node, Node]]:
-    """Each reader and value on the ways back from these."""
-    edges: list[tuple[Node, Node]] = []
-    for reader, value in reads:
-        way = way_back(value, masks)
-        edges += zip([reader, *way], way, strict=False)
-    return edges
-
-
-def _kernel_side(product: Node, sides: Iterable[int], masks: bool) -> int:
-    sides = [side for side in sides if side or product.op == "dot_general"]
-    side = next((s for s in sides if _is_variable(product.operands[s], masks)), None)
-    if side is None or product.params.get("batch_group_count", 1) != 1:
-        raise UnprovedError("the linear layer alters its weights, so merging changes the output")
-    return side
-
-
-def _link_before(mark: Node, site: Site) -> tuple[Link, list[tuple[Node, Node]]]:
-    call = mark.operands[0]
-    found = patterns.affine_behind(call.operands[1], _moves, _is_variable)
-    if not found:
-        raise UnprovedError("its input does not come straight from a linear layer")
-    reads: Any = [(call, call.operands[1]), *[(found.biased, found.unbiased)] * bool(found.biased)]
-    return Link(call, _kernel_side(found.product, (1, 0), True), *found), _edges(reads, False)
-
-
-def _link_after(mark: Node, site: Site) -> tuple[Link, list[tuple[Node, Node]]]:
-    way, product = _way_on(mark)
-    if not site.ends_here or product is None or product.op not in patterns.PRODUCTS:
-        raise UnprovedError("its output does not go straight to one linear layer")
-    params: Mapping[str, Any] = product.params
-    if any(jax.tree.leaves(params.get("padding"))) or set(params.get("lhs_dilation", ())) - {1}:
-        raise UnprovedError("the convolution after it pads its output")
-    side = _kernel_side(product, [1 - list(product.operands).index(way[0])], False)
-    reader = _way_on(product)[1]
-    found = reader and patterns.affine_behind(reader, _moves, _is_variable)
-    if not found or found.product is not product:
-        found = patterns.Affine(product)
-    return Link(mark.operands[0], side, *found), []

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxbn._passes.types import promoted
+from jaxbn._program.links import UnprovedError
 from jaxbn._tools.fold import pairs, weights
 from jaxbn._tools.fold.remainder import Merge, neighbours
 from jaxbn._tools.rewrite import intercept
@@ -43,7 +44,7 @@ def plan(
                 veto(pair, program)
                 with np.errstate(all="ignore"):
                     new, shift = weights.merged(pair, links, arrays)
-            except pairs.UnprovedError as error:
+            except UnprovedError as error:
                 reasons.setdefault(norm, []).append(str(error))
                 continue
             arrays, changed = {**arrays, **new}, changed | set(new)

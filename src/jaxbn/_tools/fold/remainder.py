@@ -11,12 +11,13 @@ from jax import Array
 
 from jaxbn._core import checks
 from jaxbn._core.call import Call, edits
+from jaxbn._core.edits import AsWritten, Same
 from jaxbn._passes import xla
 from jaxbn._passes.types import is_traced, working_dtype
 from jaxbn._program import patterns
+from jaxbn._program.links import UnprovedError, way_back
 from jaxbn._tools.fold import pairs
 from jaxbn._tools.rewrite import intercept
-from jaxbn._tools.rewrite.edits import AsWritten, Same
 from jaxbn._tools.variables.trees import Path
 
 CHECKING = AsWritten()  # among the edits, it turns each folded layer into a stand-in
@@ -106,7 +107,7 @@ def _holds(merge: Merge, program: pairs.Program) -> bool:
     try:
         pair = program.prove(merge.label, merge.norm_first)[0]
         return (pair.kernel, pair.bias) == (merge.kernel, merge.bias)
-    except pairs.UnprovedError:
+    except UnprovedError:
         if not _is_replaced(merge, program):
             return False
     # All that can still be proved is that the value in between reaches no result by another way.
@@ -124,7 +125,7 @@ def _holds(merge: Merge, program: pairs.Program) -> bool:
 def _is_replaced(merge: Merge, program: pairs.Program) -> bool:
     """Whether an exporter, a quantizer or an adapter has taken over the linear layer."""
     is_multiplied = any(
-        pairs.way_back(operand, masks=True)[-1] is program.read.get(merge.kernel)
+        way_back(operand, masks=True)[-1] is program.read.get(merge.kernel)
         for node in program.nodes
         if node.op in patterns.PRODUCTS
         for operand in node.operands

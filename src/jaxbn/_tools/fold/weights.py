@@ -4,9 +4,7 @@ To find which feature of the norm each weight belongs to, arrays of indices take
 the values do.
 """
 
-import itertools
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -14,28 +12,28 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxbn._passes.types import working_dtype
-from jaxbn._program.graph import Node
-from jaxbn._tools.fold.pairs import Link, Pair, UnprovedError, way_back
+from jaxbn._program.links import Link, UnprovedError, way_back
+from jaxbn._program.tracking import Turn, at, channels, indices, turns, wide
+from jaxbn._tools.fold.pairs import Pair
 from jaxbn._tools.variables.trees import Path
 
 Arrays = Mapping[Path, np.ndarray]
-Turn = Mapping[Any, int]  # the iteration of each loop
 
 _LOSES_DIGITS = "merging changes the output: a value is not finite, or digits are lost"
 
 
 def merged(pair: Pair, links: list[Link], arrays: Arrays) -> tuple[Arrays, np.ndarray | None]:
     """The new variables. Without a bias, also the shift that stays in the norm's place."""
-    own = {name: _wide(arrays[path]) for name, path in pair.vectors}
+    own = {name: wide(arrays[path]) for name, path in pair.vectors}
     gain = own.get("scale", 1) / np.sqrt(own["var"] + pair.site.epsilon)
     gain = np.where(np.isfinite(own["var"]), gain, np.nan)
     mean, beta = own["mean"], own.get("bias", np.zeros_like(gain))
     offset = beta - mean * gain
     if any(map(_rounds_to_half, links)):
         return _scale_and_bias(pair, links, arrays, gain, offset), None
-    calls = [(link, turn) for link in links for turn in _turns(link)]
+    calls = [(link, turn) for link in links for turn in turns(link)]
     kernel_ids, bias_ids = _features(pair, calls, arrays)
-    new = {pair.kernel: _wide(arrays[pair.kernel]) * gain.ravel()[kernel_ids]}
+    new = {pair.kernel: wide(arrays[pair.kernel]) * gain.ravel()[kernel_ids]}
     shift: Any = None
     if pair.bias is None:
         shift = np.where(beta == 0, 0, beta / gain) - mean if pair.norm_first else offset
@@ -68,90 +66,15 @@ def _scale_and_bias(
         raise UnprovedError(
             "the product is in half precision, and it has no scale and bias to keep"
         )
-    scale, beta = (_wide(arrays[paths[name]]) for name in ("scale", "bias"))
+    scale, beta = (wide(arrays[paths[name]]) for name in ("scale", "bias"))
     for name, value, size in ("scale", gain, abs(gain)), ("bias", offset, abs(scale) + abs(beta)):
         new[paths[name]] = kept = value.astype(arrays[paths[name]].dtype)
         for link in links:
             for node in way_back(link.norm.operands[2 + list(paths).index(name)]):
                 kept = kept.astype(node.aval.dtype)
-        if not np.all(abs(_wide(kept) - value) <= size / 128):
+        if not np.all(abs(wide(kept) - value) <= size / 128):
             raise UnprovedError(_LOSES_DIGITS)
     return new
-
-
-def _wide(array: np.ndarray) -> np.ndarray:
-    return array.astype(complex if np.iscomplexobj(array) else float)
-
-
-def _turns(link: Link) -> list[Turn]:
-    ends = *link.norm.operands[2:], link.product.operands[link.side]
-    ends += (link.bias,) if link.biased else ()
-    loops = {n.params["loop"] for end in ends for n in way_back(end, True) if n.op == "iteration"}
-    return [
-        dict(zip(loops, turn, strict=True))
-        for turn in itertools.product(*(range(loop.length) for loop in loops))
-    ]
-
-
-def _moved(array: np.ndarray, way: Sequence[Node], turn: Turn) -> np.ndarray:
-    """Takes an array from the last node of a way to its first."""
-    for node in reversed(way[:-1]):
-        params = node.params
-        if node.op == "iteration":
-            if params["loop"] not in turn:
-                raise UnprovedError("a loop lies between it and the linear layer")
-            array = array[turn[params["loop"]]]
-        elif node.op == "transpose":
-            array = array.transpose(params["permutation"])
-        elif node.op == "rev":
-            array = np.flip(array, params["dimensions"])
-        elif node.op in ("reshape", "squeeze"):
-            order = params["dimensions"] if node.op == "reshape" else None
-            array = (array.transpose(order) if order else array).reshape(node.shape)
-        elif node.op == "broadcast_in_dim":
-            others = set(range(len(node.shape))) - set(params["broadcast_dimensions"])
-            array = np.broadcast_to(np.expand_dims(array, tuple(others)), node.shape)
-        elif node.op == "convert_element_type" and array.dtype.kind != "i":
-            array = _wide(array.astype(node.aval.dtype))
-    return array
-
-
-def _at(node: Node, array: np.ndarray, turn: Turn, masks: bool = False) -> np.ndarray:
-    """What this array becomes if it stands for the source of the node."""
-    return _moved(array, way_back(node, masks), turn)
-
-
-def _indices(node: Node, turn: Turn) -> np.ndarray:
-    """Where in its variable each value of the node comes from."""
-    shape = way_back(node, True)[-1].shape
-    return _at(node, np.arange(math.prod(shape)).reshape(shape), turn, True)
-
-
-def _numbered(shape: tuple[int, ...], axes: Sequence[int]) -> np.ndarray:
-    """An array that counts along these axes, the last fastest, and is constant along the others."""
-    sizes = [shape[axis] for axis in axes]
-    numbers = np.arange(math.prod(sizes)).reshape(sizes + [1] * (len(shape) - len(axes)))
-    return np.broadcast_to(np.moveaxis(numbers, range(len(axes)), axes), shape)
-
-
-def _channels(link: Link, of_input: bool) -> tuple[np.ndarray, np.ndarray]:
-    """The input or output channel of each weight, and of each value on that side of the product."""
-    product, numbers = link.product, link.product.params["dimension_numbers"]
-    kernel, x = product.operands[link.side].shape, product.operands[1 - link.side].shape
-    if product.op == "conv_general_dilated":
-        outputs, inputs = (_numbered(kernel, [axis]) for axis in numbers.rhs_spec[:2])
-        if not of_input:
-            return outputs, _numbered(product.shape, numbers.out_spec[1:2])
-        group = outputs // (kernel[numbers.rhs_spec[0]] // product.params["feature_group_count"])
-        return group * kernel[numbers.rhs_spec[1]] + inputs, _numbered(x, numbers.lhs_spec[1:2])
-    summed, mapped = numbers
-    if of_input:
-        ours, theirs = ((*mapped[side], *summed[side]) for side in (link.side, 1 - link.side))
-        return _numbered(kernel, ours), _numbered(x, theirs)
-    free = [a for a in range(len(kernel)) if a not in (*summed[link.side], *mapped[link.side])]
-    first = len(product.shape) - len(free) if link.side else len(mapped[0])
-    places = *range(len(mapped[0])), *range(first, first + len(free))
-    return _numbered(kernel, (*mapped[link.side], *free)), _numbered(product.shape, places)
 
 
 def _assign(table: np.ndarray, keys: np.ndarray, ids: np.ndarray) -> np.ndarray:
@@ -174,36 +97,36 @@ def _assign(table: np.ndarray, keys: np.ndarray, ids: np.ndarray) -> np.ndarray:
 def _to_norm(link: Link, output: np.ndarray, turn: Turn, bias: Any = 0) -> np.ndarray:
     """From the product's output to the norm's input."""
     if link.biased:
-        output = _at(link.unbiased, output, turn)
+        output = at(link.unbiased, output, turn)
         output = np.broadcast_to(output + bias if np.ndim(bias) else output, link.biased.shape)
-    return _at(link.norm.operands[1], output, turn)
+    return at(link.norm.operands[1], output, turn)
 
 
 def _features(pair: Pair, calls: list[tuple[Link, Turn]], arrays: Arrays) -> list[Any]:
     """The norm's feature for each value of the kernel and of the bias."""
     tables = {path: np.full(arrays[path].size, -1) for path in (pair.kernel, pair.bias) if path}
     for link, turn in calls:
-        ids, *others = (_indices(vector, turn) for vector in link.norm.operands[2:])
+        ids, *others = (indices(vector, turn) for vector in link.norm.operands[2:])
         for other in others:
             _assign(np.arange(arrays[pair.vectors[0][1]].size), other, ids)
-        of_weights, of_values = _channels(link, of_input=pair.norm_first)
+        of_weights, of_values = channels(link, of_input=pair.norm_first)
         if pair.norm_first:
-            found = of_values, _at(link.product.operands[1 - link.side], ids, turn)
+            found = of_values, at(link.product.operands[1 - link.side], ids, turn)
         else:
             found = _to_norm(link, of_values, turn), ids
         by_channel = _assign(np.full(of_weights.max() + 1, -1), *found)
-        kernel = _indices(link.product.operands[link.side], turn)
+        kernel = indices(link.product.operands[link.side], turn)
         _assign(tables[pair.kernel], kernel, by_channel[of_weights])
         if link.biased and pair.bias and not pair.norm_first:
-            bias = np.broadcast_to(_indices(link.bias, turn), link.biased.shape)
-            _assign(tables[pair.bias], _at(link.norm.operands[1], bias, turn), ids)
+            bias = np.broadcast_to(indices(link.bias, turn), link.biased.shape)
+            _assign(tables[pair.bias], at(link.norm.operands[1], bias, turn), ids)
     return [path and tables[path].reshape(arrays[path].shape) for path in (pair.kernel, pair.bias)]
 
 
 def _product(link: Link, x: np.ndarray, arrays: Arrays, turn: Turn) -> np.ndarray:
     """The model's own product, in single precision or better. A kernel's mask is left out."""
     node = link.product.operands[link.side]
-    kernel = _at(node, _wide(arrays[way_back(node, True)[-1].params["path"]]), turn, True)
+    kernel = at(node, wide(arrays[way_back(node, True)[-1].params["path"]]), turn, True)
     dtype = jax.dtypes.canonicalize_dtype(working_dtype(link.product.aval.dtype))
     operands = [np.ascontiguousarray(a, dtype) for a in ((x, kernel) if link.side else (kernel, x))]
     exact = {"precision": (jax.lax.Precision.HIGHEST,) * 2, "preferred_element_type": dtype}
@@ -217,32 +140,32 @@ def _bias_with(
     """The bias, with the product of the constant that the norm before it adds."""
     added = np.zeros(arrays[path].size, offset.dtype)
     for link, turn in calls:
-        x = offset.ravel()[_indices(link.norm.operands[2], turn)]
-        z = _product(link, _at(link.product.operands[1 - link.side], x, turn), arrays, turn)
-        places, z = np.broadcast_arrays(_indices(link.bias, turn), _at(link.unbiased, z, turn))
+        x = offset.ravel()[indices(link.norm.operands[2], turn)]
+        z = _product(link, at(link.product.operands[1 - link.side], x, turn), arrays, turn)
+        places, z = np.broadcast_arrays(indices(link.bias, turn), at(link.unbiased, z, turn))
         added[places] = z
-    return _wide(arrays[path]) + added.reshape(arrays[path].shape)
+    return wide(arrays[path]) + added.reshape(arrays[path].shape)
 
 
 def _check(
     pair: Pair, link: Link, turn: Turn, old: Arrays, new: Arrays, vectors: Any, shift: Any
 ) -> None:
     """Runs the pair before and after, on random values. NaN, overflow and lost digits show here."""
-    mean, var, gain, beta = (_at(link.norm.operands[2], vector, turn) for vector in vectors)
-    shift = 0 if shift is None else _at(link.norm.operands[2], _wide(shift), turn)
+    mean, var, gain, beta = (at(link.norm.operands[2], vector, turn) for vector in vectors)
+    shift = 0 if shift is None else at(link.norm.operands[2], wide(shift), turn)
     data, draw = link.product.operands[1 - link.side], np.random.default_rng(0).standard_normal
 
     def output(x: np.ndarray, arrays: Arrays) -> np.ndarray:
-        bias: Any = link.biased and _at(link.bias, _wide(arrays[pair.bias or ()]), turn)
+        bias: Any = link.biased and at(link.bias, wide(arrays[pair.bias or ()]), turn)
         z = _product(link, x, arrays, turn)
         if not pair.norm_first:
             return _to_norm(link, z, turn, bias)
-        return _at(link.unbiased, z, turn) + bias if link.biased else z
+        return at(link.unbiased, z, turn) + bias if link.biased else z
 
     if pair.norm_first:
         x = mean + np.sqrt(var) * draw(mean.shape)
-        before = output(_at(data, (x - mean) * gain + beta, turn), old)
-        after, size = output(_at(data, x + shift, turn), new), _rms(before)
+        before = output(at(data, (x - mean) * gain + beta, turn), old)
+        after, size = output(at(data, x + shift, turn), new), _rms(before)
     else:
         x = draw(data.shape, np.float32)
         z = output(x, old)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxbn._core.edits import Same
 from jaxbn._passes.types import is_traced
 from jaxbn._program import graph
 from jaxbn._program.harvest import harvest
@@ -16,7 +17,6 @@ from jaxbn._tools.measure import batches as loader
 from jaxbn._tools.measure import probe, tally
 from jaxbn._tools.measure.tally import Tally
 from jaxbn._tools.rewrite import intercept
-from jaxbn._tools.rewrite.edits import Same
 from jaxbn._tools.variables import trees
 
 

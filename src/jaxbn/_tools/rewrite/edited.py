@@ -11,8 +11,9 @@ import flax.linen as nn
 import jax
 
 from jaxbn._core.call import Edit, Tagged
+from jaxbn._core.context import setting
+from jaxbn._core.edits import Only
 from jaxbn._tools.rewrite import census, containers, intercept
-from jaxbn._tools.rewrite.edits import Only
 from jaxbn._tools.rewrite.fuse import fuse
 from jaxbn._tools.variables import trees
 
@@ -38,7 +39,7 @@ class Edited:
     def _on_all(self, args: Any, kwargs: Any) -> Any:
         seen = census.blank()
         with (
-            intercept.setting(census.live, (*census.live.get(), seen)),
+            setting(census.live, (*census.live.get(), seen)),
             intercept.editing(census.Counted(self._edit)),
         ):
             result = self._run(*args, **kwargs)

@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxbn._core import fusion, marker
+from jaxbn._core import edits, fusion, marker
+from jaxbn._core.context import setting
 from jaxbn._core.fusion import Fused
 from jaxbn._passes.epilogue import IDENTITY
 from jaxbn._program import neighbours, patterns
 from jaxbn._program.graph import Node
 from jaxbn._program.splice import Splicer
-from jaxbn._tools.rewrite import containers, edits, fuse, intercept
+from jaxbn._tools.rewrite import containers, fuse, intercept
 from jaxbn._tools.variables import trees
 
 _UNSEEN = (
@@ -103,7 +104,7 @@ def _calls(call: Any) -> list[tuple[Row, ...]]:
     given, models = containers.found(call, is_given), fuse.models_in(call)
     nnx: Any = sys.modules.get("flax.nnx")
     graph, state = nnx.split(models) if models else (None, None)
-    with intercept.setting(fuse.splicer_for, splicer), marker.marking(object()):  # no old trace
+    with setting(fuse.splicer_for, splicer), marker.marking(object()):  # no old trace
         jax.eval_shape(trace, list(filter(_is_data, given)), state)
     return [tuple(_rows(names, found)) for names, found, _ in calls]
 

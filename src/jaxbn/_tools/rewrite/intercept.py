@@ -11,9 +11,10 @@ import flax
 import flax.linen as nn
 
 from jaxbn._core.call import Edit, edits
+from jaxbn._core.context import setting
+from jaxbn._core.edits import AsWritten, Only
 from jaxbn._layers import linen
 from jaxbn._tools.rewrite import census
-from jaxbn._tools.rewrite.edits import AsWritten, Only
 from jaxbn._tools.variables import trees
 
 _FLAX_CALL = inspect.unwrap(nn.BatchNorm.__call__)
@@ -28,15 +29,6 @@ def editing(edit: Edit) -> Iterator[None]:
     outer = edits.value
     with edits((*outer, edit)), contextlib.nullcontext() if outer else nn.intercept_methods(_visit):
         yield
-
-
-@contextlib.contextmanager
-def setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
-    reset = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(reset)
 
 
 def _visit(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:

@@ -10,10 +10,10 @@ from flax import nnx
 from jax.tree_util import is_tree_node
 
 from jaxbn._core.call import Call
+from jaxbn._core.context import setting
 from jaxbn._layers import nnx as layers
 from jaxbn._layers import shared
 from jaxbn._passes.types import promoted
-from jaxbn._tools.rewrite.intercept import setting
 
 _reached: ContextVar[list[Any]] = ContextVar("reached")
 
