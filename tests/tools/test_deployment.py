@@ -94,7 +94,7 @@ def test_a_folded_linen_model_becomes_int8(qwix, norm):
     assert int8_kernels(weights) == 3
     y = jax.jit(small.apply)(weights, X[:2])
     assert 1e-4 < oracle.distance(y, model.apply(variables, X[:2])) < 0.05
-    with pytest.raises(ValueError, match="cannot train"):
+    with pytest.raises(ValueError, match="not the arguments that it was folded for"):
         small.apply(weights, X, train=True)
 
 
@@ -133,7 +133,9 @@ def test_a_folded_nnx_model(qwix, nnx, way):
         provider = qwix.LoraProvider([qwix.LoraRule(rank=2, alpha=2.0)])
         assert_close(qwix.apply_lora_to_model(folded, provider, X, rngs=rngs)(X), model(X), 1e-4)
         return
-    rule = qwix.QuantizationRule(weight_qtype="int8", act_qtype="int8")
+    rule = qwix.QtRule(weight_qtype="int8", act_qtype="int8", act_static_scale=True)
+    folded = qwix.quantize_model(folded, qwix.QtProvider([rule]), X)
+    folded(X)  # finds the scales
     small = qwix.quantize_model(folded, qwix.PtqProvider([rule]), X)
     assert int8_kernels(nnx.state(small)) == 1
     assert 1e-4 < oracle.distance(nnx.jit(lambda m: m(X[:2]))(small), model(X[:2])) < 0.05

@@ -245,3 +245,46 @@ def test_the_user_s_interceptors_are_kept(norm, place):
         *(tool(forward)(variables, X) for tool in (jaxbn.swap, jaxbn.freeze)),
     ):
         assert_close(y, forward(variables, X), 1e-4)
+
+
+def test_where_follows_a_number_that_picks_the_model():
+    models = [Net(lambda _, x, name=name: nn.BatchNorm(False, name=name)(x)) for name in "ab"]
+    variables = [model.init(jax.random.key(0), X) for model in models]
+    forward = jaxbn.freeze(lambda i: models[i].apply(variables[i], X, mutable=True), bool)
+    assert [moved(forward(i)[1]) for i in (0, 1)] == [[], []]
+
+
+def test_where_cannot_choose_by_a_path_that_no_call_has():
+    inner = Net(two_layers(nn.BatchNorm))
+
+    def body(module, x):
+        own = {name: tree["inner"] for name, tree in module.variables.items()}
+        return inner.apply(own, x, mutable=True)[0]
+
+    variables = {name: {"inner": tree} for name, tree in inner.init(jax.random.key(0), X).items()}
+    with pytest.raises(ValueError, match="chooses no"):
+        jaxbn.freeze(Net(body).apply, lambda path: path[0] == "inner")(variables, X)
+
+
+def test_a_forward_that_returns_only_its_updates():
+    model = Net(two_layers(nn.BatchNorm))
+    swapped = jaxbn.swap(lambda v: model.apply(v, X, mutable=["batch_stats"])[1])
+    assert moved(jaxbn.freeze(swapped, is_first)(model.init(jax.random.key(0), X))) == ["second"]
+
+
+def test_a_custom_derivative_that_would_be_traced_without_the_tool_is_refused():
+    inner, variables = build(lambda _, x: nn.BatchNorm(False)(x), X)
+    layer = jax.custom_vjp(functools.partial(inner, variables))
+    layer.defvjp(lambda x: jax.vjp(layer.fun, x), lambda backward, dy: backward(dy))
+    loss = jaxbn.freeze(lambda x: layer(x).sum())
+    assert_close(jax.jit(jax.grad(loss))(X), 1)
+    assert_close(jax.jit(loss)(X), [X.sum()], 1e-4)
+    with pytest.raises(ValueError, match="directly inside grad"):
+        jax.grad(jax.jit(loss))(X)
+
+
+def test_a_penalty_adds_half_precision_in_single():
+    variables = nn.BatchNorm(False, param_dtype="bfloat16").init(
+        jax.random.key(0), np.ones((2, 257))
+    )
+    assert jaxbn.penalty(variables, scale=abs) == 257

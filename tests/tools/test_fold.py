@@ -1,4 +1,5 @@
 import functools
+import types
 
 import flax.linen as nn
 import jax
@@ -382,3 +383,26 @@ def test_a_folded_resnet_exports(norm):
 def test_a_folded_resnet_runs_in_onnxruntime(norm):
     forward, x, expected = resnet(norm)
     assert oracle.distance(through_onnx(forward, x), expected) < 1e-5
+
+
+class Switchable(nn.Module):
+    @nn.compact
+    def __call__(self, x, config):
+        dense, norm = nn.Dense(4), nn.BatchNorm(True)
+        z = (
+            dense(x) + x @ self.param("extra", nn.initializers.ones, (4, 4))
+            if config.extra
+            else dense(x)
+        )
+        return norm(z) * (norm.variables["params"]["scale"] if config.scale else 1)
+
+
+@pytest.mark.parametrize("flag", ["extra", "scale"])
+def test_a_changed_flag_in_an_object_is_another_route(flag):
+    config = types.SimpleNamespace(extra=True, scale=False)
+    variables, config.extra = Switchable().init(jax.random.key(0), X, config), False
+    forward, new = jaxbn.fold(Switchable().apply, variables, X, config=config)
+    forward(new, X, config=config)
+    setattr(config, flag, True)
+    with pytest.raises(ValueError, match="not folded for"):
+        forward(new, X, config=config)

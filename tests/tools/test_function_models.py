@@ -97,7 +97,7 @@ def test_fold(forward, variables, first):
     assert len(jax.tree.leaves(new)) == 4
     y, states = jax.jit(folded)(new, X)
     assert_close(y, by_numpy("")[0], 1e-4)
-    assert states == {"a": {}, "b": {}}
+    assert states["a"].keys() <= {"shift"}
     with pytest.raises(ValueError, match="cannot train"):
         folded(new, X, True)
 

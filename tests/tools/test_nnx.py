@@ -52,7 +52,9 @@ def test_a_subclass_keeps_its_own_call_and_attributes(nnx):
 
     layer, x = Activated(2, rngs=nnx.Rngs(0)), np.float32([[-1, -2], [1, 2]])
     layer.activation, layer.convention = nnx.relu, "mine"
+    layer.count = nnx.BatchStat(jnp.int32(7))
     recalibrated = jaxbn.nnx.recalibrate(layer, [x])
+    assert_same(recalibrated.count[...], jnp.int32(7))
     assert type(recalibrated) is Activated
     assert_close(recalibrated.var[...], [2, 8])
     assert_close(jaxbn.nnx.swap(layer, epsilon=3.0)(x), [0, 0, 0.5, 2 / 7**0.5])
@@ -125,7 +127,10 @@ def test_a_folded_model_refuses_a_route_that_reads_between_a_pair(nnx):
             return z if features or self.early else self.norm(z if skip is None else z + skip)
 
         def predict(self, x, **flags):
-            return np.asarray(self(x, **flags))
+            return np.asarray(self(x, **flags).block_until_ready())
+
+        def _embed(self, x):
+            return np.asarray(self.dense(x))
 
     model = nnx.Sequential(Unit())
     nnx.update(model, scrambled(nnx.as_pure(nnx.state(model))))
@@ -138,11 +143,29 @@ def test_a_folded_model_refuses_a_route_that_reads_between_a_pair(nnx):
         lambda: nnx.jit(lambda m: m(X, features=True))(unit),
         lambda: unit(X, skip=X),
         lambda: unit.features(X),
+        lambda: unit._embed(X),
         lambda: unit.predict(X, features=True),
         lambda: (setattr(unit, "early", True), folded(X)),
     ]:
         with pytest.raises(ValueError, match="not folded for"):
             call()
+    with pytest.warns(UserWarning, match="a method that forward calls"):
+        apart = jaxbn.nnx.fold(model.layers[0], X, forward=lambda m, x: m.norm(m.features(x)))
+    assert_same(apart.features(X), model.layers[0].features(X))
+
+
+@pytest.mark.parametrize("kind", ["Intermediate", "BatchStat"])
+def test_a_tensor_that_the_model_stores_has_a_reader(nnx, kind):
+    class Keeping(nnx.Sequential):
+        def __call__(self, x):
+            self.kept[...] = z = self.layers[0](x)
+            return self.layers[1](z)
+
+    model = Keeping(nnx.Linear(4, 4, rngs=nnx.Rngs(0)), jaxbn.nnx.BatchNorm(4))
+    model.kept = getattr(nnx, kind)(jnp.zeros_like(X))
+    model.eval()
+    with pytest.warns(UserWarning, match="second reader"):
+        jaxbn.nnx.fold(model, X)
 
 
 def test_swap_keeps_flax_s_types_and_masks(nnx):

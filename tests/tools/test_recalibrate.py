@@ -392,3 +392,40 @@ def test_merge():
     ]:
         with pytest.raises(ValueError, match=message):
             jaxbn.merge(*arguments)
+
+
+@both_layers
+def test_a_model_outside_the_variables_keeps_using_its_statistics(norm):
+    x = normal((32, 2)) + 3
+    (backbone, fixed), (head, variables) = lone(norm, example=x), lone(norm, example=x)
+    result = jaxbn.recalibrate(lambda v, x: head(v, backbone(fixed, x)), variables, [x])
+    assert_close(moments(result)[0], x.mean(0))
+
+
+def test_inside_a_synchronized_map_each_member_gets_the_whole_batch():
+    x = normal((4, 8, 2)) + 3
+    forward, variables = lone(example=x[0], axis_name="i")
+    adapt = jax.vmap(lambda x: jaxbn.recalibrate(forward, variables, [x]), axis_name="i")
+    assert_close(moments(adapt(x))[1], np.stack([x.var((0, 1), ddof=1)] * 4))
+
+
+def test_a_vmap_over_the_stored_statistics_alone():
+    forward, variables = lone()
+
+    def adapt(mean):
+        stats = {"bn": variables["batch_stats"]["bn"] | {"mean": mean}}
+        given = variables | {"batch_stats": stats}
+        return moments(jaxbn.recalibrate(forward, given, [column([1, 3])], prior=0.5))[0]
+
+    assert_close(jax.vmap(adapt)(column([0, 4])), [1, 3])
+
+
+def test_mistakes_are_errors_under_jit_too():
+    (forward, variables), x = lone(), column([1, 3])
+    for function, as_batches, message in [
+        (forward, lambda x: x, r"pass \[batch\]"),
+        (lambda v, x: forward(variables, x), lambda x: [x], "from variables"),
+        (jaxbn.freeze(forward), lambda x: [x], "not all of them frozen"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            jax.jit(functools.partial(jaxbn.recalibrate, function))(variables, as_batches(x))

@@ -42,6 +42,12 @@ class Tagged:
     value: Any
     edit: Edit = dataclasses.field(metadata={"static": True})
 
+    def __getitem__(self, index: Any) -> "Tagged":
+        return jax.tree.map(lambda value: value[index], self)
+
+    def astype(self, dtype: Any) -> "Tagged":
+        return jax.tree.map(lambda value: value.astype(dtype), self)
+
 
 class Call(NamedTuple):
     """A tool is an edit of such calls."""

@@ -1,6 +1,7 @@
 """What `swap` and `freeze` do to the call of a layer. They are values, so traces can be reused."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,6 +9,7 @@ import jax
 from jaxbn._core import conventions
 from jaxbn._core.call import Call, Edit
 from jaxbn._core.options import Options
+from jaxbn._passes.types import is_traced
 
 
 class Same:
@@ -24,6 +26,8 @@ class Same:
 
 
 def _key_of(value: Any) -> Any:
+    if isinstance(value, jax.Array) and not (is_traced(value) or value.ndim):
+        return value.dtype, value.item()
     if isinstance(value, tuple | list):
         return type(value), *map(_key_of, value)
     try:
@@ -42,14 +46,19 @@ class AsWritten:
 
 @dataclasses.dataclass(frozen=True)
 class Only:
-    """An edit for the linen layers at these paths."""
+    """An edit for the linen layers that `where` chooses. Its answers so far are its identity."""
 
     edit: Edit
-    paths: frozenset[Any]
-    may_share: bool  # whether some layer went unseen, perhaps in the trace of another
+    answers: frozenset[tuple[Any, bool]]
+    may_share: bool  # whether some layer may run in the trace of another
+    where: Callable[[Any], bool] = dataclasses.field(compare=False)
+
+    def chooses(self, path: Any) -> bool:
+        known = [answer for answer in (True, False) if (path, answer) in self.answers]
+        return known[0] if known else path is not None and bool(self.where(path))
 
     def __call__(self, call: Call) -> Call:
-        return self.edit(call) if call.path in self.paths else call
+        return self.edit(call) if self.chooses(call.path) else call
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,7 +13,7 @@ from jaxbn._passes.products import Linear
 from jaxbn._passes.types import promoted, real_dtype, working_dtype
 from jaxbn._program import linear as linears
 
-_FLAX_OPTIONS = ("axis", "momentum", "epsilon", "axis_name", "axis_index_groups")
+FLAX_OPTIONS = ("axis", "momentum", "epsilon", "axis_name", "axis_index_groups")
 
 
 def as_flax_takes_it(call: Call) -> Call:
@@ -46,7 +46,7 @@ def through(linear: Any, x: Any) -> tuple[Array, Linear | None]:
 
 def options_of_flax(layer: Any) -> Options:
     """The options that do what Flax's own layer does."""
-    return Options(convention="flax", **{name: getattr(layer, name) for name in _FLAX_OPTIONS})
+    return Options(convention="flax", **{name: getattr(layer, name) for name in FLAX_OPTIONS})
 
 
 def keeps_count(options: Options) -> bool:

@@ -7,7 +7,7 @@ through the same slices, reshapes, loops and shards, and it makes the rows furth
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -47,17 +47,18 @@ def places(array: Array) -> Array:
     return _places.bind(jax.lax.stop_gradient(array))
 
 
-def sow(y: Array, rows: Rows, whole: Array) -> Array:
+def sow(y: Array, rows: Rows, whole: Array, note: Hashable) -> Array:
     """Returns y, which keeps this step alive. No `vmap` may map `whole` and not the places."""
-    return _sow.bind(y, *jax.lax.stop_gradient((*rows, whole)))
+    return _sow.bind(y, *jax.lax.stop_gradient((*rows, whole)), note=note)
 
 
 def harvest(
     function: Callable[..., Any], arguments: Sequence[Array], merge: Callable[[Rows, int], Array]
-) -> tuple[Any, Array | None]:
-    """The function's result, and a table with a row for each place unless nothing is sown.
+) -> tuple[Any, Array | None, set[Any]]:
+    """The function's result, a table with a row for each place, and the notes of what has places.
 
-    `merge(rows, count)` makes such a table of any rows. A row of zeros must count for nothing.
+    The table is None if nothing is sown. `merge(rows, count)` makes such a table of any rows, and
+    a row of zeros must count for nothing.
     """
     program, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
     starts = [0, *itertools.accumulate(array.size for array in arguments)]
@@ -67,11 +68,15 @@ def harvest(
     ]
     sown = [step.invars[2].aval for step in graph.equations(program) if step.primitive is _sow]
     if not sown:
-        return None, None
+        return None, None, set()
     blank = jnp.zeros((starts[-1], sown[0].shape[-1]), promoted(*(aval.dtype for aval in sown)))
-    harvester = _Harvester(blank, merge)
+    harvester = _Harvester(blank, merge, set())
     results, rows = harvester.run(program, values)
-    return jax.tree.unflatten(jax.tree.structure(shapes), _arrays(results)), harvester.table(rows)
+    return (
+        jax.tree.unflatten(jax.tree.structure(shapes), _arrays(results)),
+        harvester.table(rows),
+        harvester.notes,
+    )
 
 
 _Harvest = tuple[list[_Value], list[Rows]]
@@ -80,6 +85,7 @@ _Harvest = tuple[list[_Value], list[Rows]]
 class _Harvester(NamedTuple):
     blank: Array
     merge: Callable[[Rows, int], Array]
+    notes: set[Any]
     varying: frozenset[Any] = frozenset()  # the axes of checked `shard_map`s, which all rows have
 
     def table(self, rows: list[Rows]) -> Array:
@@ -112,8 +118,9 @@ class _Harvester(NamedTuple):
     def _step(self, equation: Any, operands: list[_Value]) -> _Harvest:
         name, params, arrays = equation.primitive.name, equation.params, _arrays(operands)
         if equation.primitive is _places:
-            return [_Value(_placed(operands[0]).places)], []
+            return [_Value(_placed(operands[0]).places, operands[0].places)], []
         if equation.primitive is _sow:
+            self.notes.update([params["note"]] * (operands[1].places is not None))
             return operands[:1], [self._once(_flat(Rows(*arrays[1:3])))]
         inner = [value for value in params.values() if isinstance(value, graph.PROGRAMS)]
         sows = any(
@@ -244,7 +251,7 @@ def _moved_places(equation: Any, operands: list[_Value]) -> Iterator[Array | Non
     return iter(replay.bind(equation, arrays, params))
 
 
-def _sow_mapped(operands: Sequence[Array], dims: Sequence[Any]) -> tuple[Array, Any]:
+def _sow_mapped(operands: Sequence[Array], dims: Sequence[Any], note: Any) -> tuple[Array, Any]:
     y, *rest = operands
     size = next(a.shape[dim] for a, dim in zip(operands, dims, strict=True) if dim is not None)
     if size > 1 and dims[1] is None and dims[3] is not None:
@@ -258,7 +265,7 @@ def _sow_mapped(operands: Sequence[Array], dims: Sequence[Any]) -> tuple[Array, 
             jax.lax.broadcast(a, [size]) if dim is None else jnp.moveaxis(a, dim, 0)
             for a, dim in zip(rest[:2], dims[1:3], strict=True)
         )
-    return _sow.bind(y, *rest), dims[0]
+    return _sow.bind(y, *rest, note=note), dims[0]
 
 
 _places = core.Primitive("jaxbn_places")
@@ -266,6 +273,9 @@ _places.def_abstract_eval(lambda array: array.update(dtype=np.dtype(np.int32), w
 batching.defvectorized(_places)
 
 _sow = core.Primitive("jaxbn_sow")
-_sow.def_abstract_eval(lambda y, *rest: y)
-ad.primitive_jvps[_sow] = lambda operands, tangents: (_sow.bind(*operands), tangents[0])
+_sow.def_abstract_eval(lambda y, *rest, note: y)
+ad.primitive_jvps[_sow] = lambda operands, tangents, **note: (
+    _sow.bind(*operands, **note),
+    tangents[0],
+)
 batching.primitive_batchers[_sow] = _sow_mapped

@@ -98,7 +98,7 @@ def fold(forward: Any, variables: Any, example: Any, **kwargs: Any) -> tuple[Any
     forward, example = model.apply if model else forward, loader.converted(example)
     check_forward(forward)
     merged, weights = plan(lambda given: forward(given, example, **kwargs), _checked(variables))
-    folded = Folded(forward, variables, merged)
+    folded = Folded(forward, variables, merged, ((example,), kwargs))
     variables = folded.folded(variables, weights | folded.shifts(merged))
     return FoldedModule(folded, model.init_with_output) if model else folded, variables
 

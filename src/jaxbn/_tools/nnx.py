@@ -13,6 +13,7 @@ from jaxbn._core.call import Edit
 from jaxbn._core.options import Options
 from jaxbn._layers import derived
 from jaxbn._layers.nnx import BatchNorm, set_options
+from jaxbn._layers.shared import FLAX_OPTIONS
 from jaxbn._tools.fold import nnx as folding
 from jaxbn._tools.measure import batches as loader
 from jaxbn._tools.measure.diagnose import Report, report
@@ -90,6 +91,14 @@ def _edited(model: Model, where: Where, edit: Edit) -> Model:
         layer = derived.on_jaxbn(layer)
         if isinstance(edit, edits.Swap) and isinstance(layer, BatchNorm):
             set_options(layer, edit.applied_to(Options.among(vars(layer))))
+        elif isinstance(edit, edits.Swap) and "convention" not in edit.changes:
+            # Flax's own options stay its attributes, where a later change finds them.
+            own = {k: v for k, v in edit.changes.items() if k in FLAX_OPTIONS}
+            for name, value in own.items():
+                setattr(layer, name, value)
+            layer.jaxbn_edits += (
+                edits.Swap({k: v for k, v in edit.changes.items() if k not in own}),
+            )
         else:
             layer.jaxbn_edits += (edit,)
         return layer
@@ -109,7 +118,8 @@ class _Advancing(NamedTuple):
     function: states.Function
 
     def __call__(self, variables: Any, batch: Any) -> Advanced:
-        return Advanced(self.function(variables, batch)[1])
+        streams = trees.flat(self.function(variables, batch, nnx.RngState)[1])
+        return Advanced({path: streams[path] for path in self.function.paths if path in streams})
 
 
 def _measuring(model: Any, forward: Forward) -> Any:

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxbn._core.call import Call, Tagged
 from jaxbn._core.edits import AsWritten
-from jaxbn._tools.fold import plan, remainder
+from jaxbn._tools.fold import pairs, plan, remainder
 from jaxbn._tools.rewrite import containers, intercept
 from jaxbn._tools.variables import trees
 from jaxbn._tools.variables.trees import REMOVE, Path
@@ -26,6 +26,7 @@ class _Skip:
 
     label: str
     shifts: bool
+    place_in_state: bool  # of the shift
     keeps_params: bool
     dtype: str | None
 
@@ -41,7 +42,10 @@ class _Skip:
 class Folded:
     """Takes the folded variables, and gives `forward` a tree like the one that it expects."""
 
-    def __init__(self, forward: trees.Forward, variables: Any, merged: list[plan.Merged]) -> None:
+    def __init__(
+        self, forward: trees.Forward, variables: Any, merged: list[plan.Merged], example: Any
+    ) -> None:
+        self._folded_for = [_route(*example).flags]
         self._forward, leaves = forward, trees.flat(variables)
         self._merges = tuple(each.record for each in merged if not each.keeps_params)
         self._skips: dict[Path, tuple[_Skip, Path | None]] = {}  # and the shift's place
@@ -49,7 +53,9 @@ class Folded:
         self._zeros: dict[Path, np.ndarray] = {}
         for pair, shift, keeps_params, dtype, record in merged:
             place = None if shift is None else _shift_path(pair, variables)
-            skip = _Skip(record.label, shift is not None, keeps_params, dtype)
+            skip = _Skip(
+                record.label, shift is not None, place == (*pair.norm, "shift"), keeps_params, dtype
+            )
             self._skips[*pair.norm, "mean"] = skip, place
             if place and shift is not None:
                 self._zeros[place] = np.zeros(shift.shape, shift.dtype)
@@ -78,27 +84,31 @@ class Folded:
                 f"variables are not the folded ones, as {trees.name_of(wrong[0])} shows; pass "
                 "those that fold returned with this forward."
             )
-        run = functools.partial(self._run, args=args, kwargs=kwargs)
-        remainder.refuse(remainder.unproved(run, variables, self._merges, self, (args, kwargs)))
-        return run(variables)
-
-    def _run(self, variables: Any, args: Any, kwargs: Any) -> Any:
-        leaves = trees.flat(variables)
         shifts = {place: leaves[place] for place in self._zeros}
         whole = trees.edited(variables, self._removed | dict.fromkeys(shifts, REMOVE))
         tags = {
             path: Tagged(shifts[place] if place else None, skip)
             for path, (skip, place) in self._skips.items()
         }
-        with intercept.editing(_FOLDED):
-            result = self._forward(trees.edited(whole, tags), *args, **kwargs)
+
+        def run(whole: Any) -> Any:
+            with intercept.editing(_FOLDED):
+                return self._forward(trees.edited(whole, tags), *args, **kwargs)
+
+        trace, model = (
+            functools.partial(pairs.Program, run, whole),
+            (self, jax.tree.structure(whole)),
+        )
+        remainder.check(trace, self._merges, _route(args, kwargs), model, self._folded_for)
+        result = run(whole)
         parts = (self._as_folded(part, shifts) for part in containers.found(result, _is_state))
         return containers.replaced(result, _is_state, parts)
 
     def _as_folded(self, part: Any, shifts: dict[Path, Any]) -> Any:
         """Variables or a layer's state that `forward` returns, without what stood in."""
         if "batch_stats" not in part:
-            return type(part)({})
+            tag = part["mean"]
+            return type(part)({"shift": tag.value} if tag.edit.place_in_state else {})
         changes = dict.fromkeys(self._removed, REMOVE) | shifts
         left = trees.edited(part, {path: new for path, new in changes.items() if path[0] in part})
         return type(left)({"batch_stats": {}, **left})
@@ -123,6 +133,13 @@ class FoldedModule(nn.Module):
             for name, value in tree.items():
                 self.put_variable(collection, name, value)
         return y
+
+
+def _route(args: Any, kwargs: Any) -> remainder.Route:
+    """Keys and mutable collections are `apply`'s own, and Qwix adds to them."""
+    own = {name: value for name, value in kwargs.items() if name not in ("rngs", "mutable")}
+    route = remainder.Route.of("", (args, own))
+    return route._replace(shapes=f"{route.shapes}{kwargs.get('mutable')}")
 
 
 def _shift_path(pair: Any, variables: Any) -> Path:

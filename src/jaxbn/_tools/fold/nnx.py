@@ -3,10 +3,9 @@
 import functools
 import inspect
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, cast
 
 import jax
-import numpy as np
 from flax import nnx
 from jax import Array
 
@@ -23,19 +22,21 @@ from jaxbn._tools.variables import nnx as states
 from jaxbn._tools.variables import trees
 from jaxbn._tools.variables.trees import Path
 
-_is_checked: ContextVar[bool] = ContextVar("is_checked", default=False)
+# Inside a method of a folded model: True if its route is proved, False if it cannot be traced.
+_is_proved: ContextVar[bool | None] = ContextVar("is_proved", default=None)
+_routes: ContextVar[list[str]] = ContextVar("routes")
 
 
-def fold(model: Any, example: Any, forward: Any) -> Any:
+def fold(model: Any, example: Any, forward: Any, refused: tuple[str, ...] = ()) -> Any:
     variables, layers = states.of(model), states.layers(model)
-    function, leaves = (
-        states.as_function(states.mapped(model, derived.on_jaxbn), forward),
-        trees.flat(variables),
-    )
+    function = states.as_function(states.mapped(model, derived.on_jaxbn), forward)
+    leaves = trees.flat(variables)
 
     def veto(pair: pairs.Pair, program: pairs.Program) -> None:
         if pair.norm[1:] not in layers or derived.has_own_call(type(layers[pair.norm[1:]])):
             raise UnprovedError("its module has a call of its own")
+        if trees.name_of(pair.norm[1:]) in refused:
+            raise UnprovedError("a method that forward calls returns the tensor before it")
         width = leaves[*pair.norm, "mean"].shape[-1]
         for path in leaves.keys() - program.read:
             if path[-1] in ("mean", "kernel") and width in leaves[path].shape[-2:]:
@@ -44,25 +45,41 @@ def fold(model: Any, example: Any, forward: Any) -> Any:
                     "this pair on another route; remove it, or give a forward that runs it"
                 )
 
-    merged, weights = plan.plan(lambda given: function(given, example)[0], variables, veto)
+    merged, weights = plan.plan(lambda given: function(given, example), variables, veto)
     by_path = {each.pair.norm[1:]: each for each in merged}
 
     def replaced(path: Path, node: Any) -> Any:
         if path in by_path:
             return Merged(node, by_path[path])
-        merges = [
-            _relative(each.record, len(path))
-            for each in merged
-            if each.pair.norm[1:][: len(path)] == path == each.pair.kernel[1:][: len(path)]
-            and not each.keeps_params
+        inside = [
+            m for m in merged if m.pair.kernel[1:][: len(path)] == path and not m.keeps_params
         ]
-        if not merges or not isinstance(node, nnx.Module) or isinstance(node, nnx.List | nnx.Dict):
+        merges = [
+            _relative(m.record, len(path)) for m in inside if m.pair.norm[1:][: len(path)] == path
+        ]
+        if not isinstance(node, nnx.Module) or isinstance(node, nnx.List | nnx.Dict):
             return node
-        node = node if hasattr(node, "jaxbn_merges") else derived.rebuilt(node, _guarded)
-        node.jaxbn_merges = (*getattr(node, "jaxbn_merges", ()), *merges)
+        if merges:
+            node = node if hasattr(node, "jaxbn_merges") else derived.rebuilt(node, _guarded)
+            node.jaxbn_merges, node.jaxbn_routes = (*getattr(node, "jaxbn_merges", ()), *merges), ()
+        elif any(m.pair.kernel[1:-1] == path for m in inside) and callable(node):
+            node = derived.rebuilt(node, _watched)
         return node
 
-    return nnx.recursive_map(replaced, states.copy(model, weights))
+    folded, routes = nnx.recursive_map(replaced, states.copy(model, weights)), list[str]()
+    try:
+        with setting(_routes, routes):
+            jax.eval_shape(
+                lambda: [states.as_function(folded, forward)(states.of(folded), example)][:0]
+            )
+    except remainder.RouteError as error:
+        if error.label in refused or error.label not in [m.record.label for m in merged]:
+            raise
+        return fold(model, example, forward, (*refused, error.label))
+    for _, node in nnx.iter_graph(folded):
+        if isinstance(node, nnx.Module) and hasattr(node, "jaxbn_merges"):
+            cast(Any, node).jaxbn_routes = tuple(routes)
+    return folded
 
 
 class Merged(nnx.Module):
@@ -103,11 +120,13 @@ class Merged(nnx.Module):
 
 def _relative(merge: remainder.Merge, depth: int) -> remainder.Merge:
     kernel, bias = (path and (path[0], *path[1 + depth :]) for path in (merge.kernel, merge.bias))
-    return merge._replace(kernel=kernel, bias=bias)  # type: ignore[arg-type]
+    return merge._replace(kernel=kernel, bias=bias, removed=())  # type: ignore[arg-type]
 
 
 def _guarded(kind: type) -> type:
-    names = [n for n in dir(kind) if n == "__call__" or not (n[0] == "_" or hasattr(nnx.Module, n))]
+    names = [
+        n for n in dir(kind) if n == "__call__" or not (n[:2] == "__" or hasattr(nnx.Module, n))
+    ]
     methods = {
         name: _checking(getattr(kind, name))
         for name in names
@@ -123,35 +142,44 @@ def _checking(method: Any) -> Any:
 
     @functools.wraps(method, updated=())
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if _is_checked.get() or not containers.found((args, kwargs), _is_array):
+        if _is_proved.get():
             return method(self, *args, **kwargs)
-        try:
-            failed = _unproved(self, method, args, kwargs)
-        except jax.errors.JAXTypeError:
-            if method.__name__ == "__call__":
-                raise
-            return method(self, *args, **kwargs)  # it needs values, so its inner calls are checked
-        with setting(_is_checked, True):
-            result = method(self, *args, **kwargs)
-        # An adapter shows only after its first call, which makes its variables.
-        remainder.refuse(failed and _unproved(self, method, args, kwargs))
-        return result
+        is_proved = bool(args or kwargs) and _check(self, method, args, kwargs)
+        with setting(_is_proved, is_proved):
+            return method(self, *args, **kwargs)
 
     return call
 
 
-def _unproved(model: Any, method: Any, *given: Any) -> str | None:
+def _check(model: Any, method: Any, *given: Any) -> bool:
+    """False for a method that needs values. The calls that it makes are checked in its place."""
+
     def on_copies(model: Any, given: Any) -> Any:
         args, kwargs = containers.replaced(given, fuse.is_nnx, nnx.clone(fuse.models_in(given)))
-        return method(model, *args, **kwargs)
+        with setting(_is_proved, True):
+            return method(model, *args, **kwargs), args, kwargs
 
-    function = states.as_function(model, on_copies)
-    with setting(_is_checked, True):
-        return remainder.unproved(
-            lambda variables: function(variables, given)[0], states.of(model), model.jaxbn_merges,
-            (function.graph, method), given,
-        )  # fmt: skip
+    function: Any
+
+    def trace() -> pairs.Program:
+        return pairs.Program(lambda variables: function(variables, given), states.of(model))
+
+    function, route = (
+        states.as_function(model, on_copies),
+        remainder.Route.of(method.__qualname__, given),
+    )
+    _routes.get([]).append(route.flags)
+    try:
+        remainder.check(trace, model.jaxbn_merges, route, function.graph, model.jaxbn_routes)
+    except (TypeError, AttributeError, IndexError):  # as a tracer raises them
+        return False
+    return True
 
 
-def _is_array(value: Any) -> bool:
-    return isinstance(value, Array | np.ndarray)
+def _watched(kind: Any) -> type:
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if _is_proved.get() is False:
+            raise remainder.RouteError(f"the batch norm next to this {kind.__name__}")
+        return kind.__call__(self, *args, **kwargs)
+
+    return derived.subclass(kind, __call__=call)

@@ -66,23 +66,21 @@ class Program:
             if hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.inexact)
         }
 
-        returned: list[Path] = []
-
         def results(*values: Array) -> list[Array]:
             output = forward(trees.edited(variables, dict(zip(leaves, values, strict=True))))
-            # What `mutable` returns holds the statistics, which folding removes.
-            arrays = [
-                (trees.names(keys), leaf)
-                for keys, leaf in jax.tree.leaves_with_path(output)
-                if isinstance(leaf, Array) and "batch_stats" not in trees.names(keys)
-            ]
-            returned[:] = (path for path, _ in arrays)
-            return [leaf for _, leaf in arrays]
+            returned[:] = [x for x in jax.tree.leaves_with_path(output) if isinstance(x[1], Array)]
+            return [leaf for _, leaf in returned]
 
+        returned: list[Any] = []
         program = jax.make_jaxpr(results)(*leaves.values()).jaxpr
-        self.nodes = graph.nodes(program, leaves, MARK)
-        _drop_variables_handed_back(self.nodes[-1], returned)
-        live = [node for node in self.nodes if node.op == "variable" and node.readers]
+        ends = zip(
+            program.outvars, returned, graph.nodes(program, leaves)[-1].operands, strict=True
+        )
+        used = [
+            end for end, (keys, _), node in ends if not _is_handed_back(trees.names(keys), node)
+        ]
+        self.nodes = graph.nodes(program.replace(outvars=used), leaves, MARK)
+        live = [node for node in self.nodes if node.op == "variable"]
         self.read = {node.params["path"]: node for node in live}
         self.norms: dict[Any, list[Node]] = collections.defaultdict(list)
         self.has_layers = any(map(is_mark, self.nodes))
@@ -165,13 +163,20 @@ def _site(mark: Node) -> Site:
     return Site(*json.loads(mark.params["name"].removeprefix(MARK)))
 
 
-def _drop_variables_handed_back(results: Node, paths: list[Path]) -> None:
-    """To return a variable under its own name is not to use its value."""
-    for path, node in zip(paths, results.operands, strict=True):
-        source = way_back(node)[-1].params.get("path") or ()
-        own = source[-1:] if source[-1:] in [(key,) for key in checks.STATE_KEYS] else source
-        if own and path[-len(own) :] == own:
-            node.readers.remove(results)
+def _is_handed_back(path: Path, result: Node) -> bool:
+    """Whether a result is a variable under its own name, as `mutable` returns them."""
+    if path[-1:] in [(key,) for key in checks.STATE_KEYS]:
+        return not _is_computed(result)
+    while result.op in (*graph.MOVES, "opaque") and len(result.operands) == 1:
+        result = result.operands[0]
+    source = result.params.get("path")
+    return bool(source and path[-len(source) :] == source)
+
+
+def _is_computed(node: Node) -> bool:
+    return node.op not in (*graph.MOVES, "opaque", "variable") or any(
+        map(_is_computed, node.operands)
+    )
 
 
 def ending(call: Call, y: Array) -> Array:

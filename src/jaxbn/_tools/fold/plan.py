@@ -10,7 +10,7 @@ from jax import Array
 from jaxbn._passes.types import promoted
 from jaxbn._program.links import UnprovedError
 from jaxbn._tools.fold import pairs, weights
-from jaxbn._tools.fold.remainder import Merge, neighbours
+from jaxbn._tools.fold.remainder import Merge
 from jaxbn._tools.rewrite import intercept
 from jaxbn._tools.variables import trees
 from jaxbn._tools.variables.trees import Path
@@ -54,7 +54,7 @@ def plan(
             dtype = None if promoted(site.x_dtype, *kept).name == site.y_dtype else site.y_dtype
             record = Merge(
                 trees.name_of(trees.within(norm)), norm_first, pair.kernel, pair.bias,
-                neighbours(pair.kernel, program),
+                tuple(path for name, path in pair.vectors if name in ("scale", "bias")),
             )  # fmt: skip
             done[norm] = Merged(pair, placed, bool(kept), dtype, record)
     unseen = ["the example does not run it as stored, as jaxbn's or Flax's BatchNorm"]

@@ -1,7 +1,7 @@
 """What a folded model still does in a norm's place, and its check of each new route."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,9 +13,8 @@ from jaxbn._core import checks
 from jaxbn._core.call import Call, edits
 from jaxbn._core.edits import AsWritten, Same
 from jaxbn._passes import xla
-from jaxbn._passes.types import is_traced, working_dtype
-from jaxbn._program import patterns
-from jaxbn._program.links import UnprovedError, way_back
+from jaxbn._passes.types import is_traced, is_transformed, working_dtype
+from jaxbn._program.links import UnprovedError
 from jaxbn._tools.fold import pairs
 from jaxbn._tools.rewrite import intercept
 from jaxbn._tools.variables.trees import Path
@@ -30,7 +29,7 @@ class Merge(NamedTuple):
     norm_first: bool
     kernel: Path
     bias: Path | None
-    neighbours: frozenset[Path]
+    removed: tuple[Path, ...]  # scale and bias
 
 
 def in_its_place(call: Call, label: str, shift: Array | None) -> Array:
@@ -53,82 +52,69 @@ def in_its_place(call: Call, label: str, shift: Array | None) -> Array:
     return pairs.ending(call, y)
 
 
-def unproved(
-    forward: Callable[[Any], Any], variables: Any, merges: Iterable[Merge], model: Any, given: Any
-) -> str | None:
-    """A merge that does not hold in `forward`, which the model and the `given` arguments fix."""
-    tree: Any
-    leaves, tree = jax.tree.flatten((given, jax.tree.structure(variables)))
-    passed = _passed(Same((model, tree, [*map(_what_may_choose_a_route, leaves)])))
-    if passed or CHECKING in edits.value:
-        return None
-    with intercept.editing(CHECKING):
-        program = pairs.Program(forward, variables)
-    failed = next((merge.label for merge in merges if not _holds(merge, program)), None)
-    passed += [] if failed else [True]
-    return failed
-
-
-def refuse(label: str | None) -> None:
-    if label:
-        raise ValueError(
+class RouteError(ValueError):
+    def __init__(self, label: str) -> None:
+        super().__init__(
             f"These arguments take a route that {label} was not folded for; fold again, with a "
             "forward that takes this route."
         )
+        self.label = label
 
 
-@functools.lru_cache(maxsize=128)
-def _passed(route: Same) -> list[bool]:
+class Route(NamedTuple):
+    """What may choose the way through a model."""
+
+    flags: str  # the method, and all of its arguments but the arrays
+    shapes: str
+
+    @classmethod
+    def of(cls, method: str, given: Any) -> "Route":
+        leaves, tree = jax.tree.flatten(given)
+        shapes = [(leaf.shape, leaf.dtype) for leaf in leaves if _is_data(leaf)]
+        flags = [None if _is_data(x) else (x, getattr(x, "__dict__", None)) for x in leaves]
+        return cls(repr((method, tree, flags)), repr(shapes))
+
+
+def _is_data(leaf: Any) -> bool:
+    return is_traced(leaf) or (isinstance(leaf, Array | np.ndarray) and leaf.ndim > 0)
+
+
+def check(
+    trace: Callable[[], pairs.Program], merges: Sequence[Merge], route: Route, model: Any,
+    folded_for: Container[str],
+) -> None:  # fmt: skip
+    """Raises unless the merges hold on this route. `model` is all else that fixes the trace."""
+    if not merges or CHECKING in edits.value:
+        return
+    by_flags, by_call = _proved(Same((merges, route.flags))), _proved(Same((model, route)))
+    if intercept.is_flax_patched():  # no trace would show the products
+        if not (by_flags or route.flags in folded_for):
+            raise ValueError(
+                "An exporter or quantizer hides this folded model's layers from a check, and these "
+                "are not the arguments that it was folded for. Fold with them, or first call the "
+                "folded model with them by itself."
+            )
+    elif is_transformed() or not by_call:  # a `jit` asks only once
+        with intercept.editing(CHECKING):
+            program = trace()
+        for merge in merges:
+            if not _holds(merge, program):
+                raise RouteError(merge.label)
+        by_flags[:] = by_call[:] = [True]
+
+
+@functools.lru_cache(maxsize=256)
+def _proved(key: Same) -> list[bool]:
     return []
 
 
-def _what_may_choose_a_route(leaf: Any) -> Any:
-    if not isinstance(leaf, Array | np.ndarray):
-        return leaf
-    is_flag = not (is_traced(leaf) or leaf.ndim or jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key))
-    return leaf.item() if is_flag else f"{leaf.dtype}{leaf.shape}"
-
-
-def neighbours(kernel: Path, program: pairs.Program) -> frozenset[Path]:
-    """The variables that are read in the kernel's module, by their paths in it."""
-    start = len(kernel) - 1
-    return frozenset(path[start:] for path in program.read if path[:start] == kernel[:start])
-
-
 def _holds(merge: Merge, program: pairs.Program) -> bool:
-    weights = [
-        node
-        for path, node in program.read.items()
-        if path == merge.bias or path[: len(merge.kernel)] == merge.kernel
-    ]
-    marks = program.norms.get(merge.label)
-    if not (marks and weights):
-        return not (marks or weights)
+    if program.read.keys() & merge.removed:
+        return False
+    if merge.label not in program.norms:
+        return not program.read.keys() & {merge.kernel, merge.bias}
     try:
         pair = program.prove(merge.label, merge.norm_first)[0]
-        return (pair.kernel, pair.bias) == (merge.kernel, merge.bias)
     except UnprovedError:
-        if not _is_replaced(merge, program):
-            return False
-    # All that can still be proved is that the value in between reaches no result by another way.
-    reached = {*marks} if merge.norm_first else {*weights}
-    of_weights = {*weights}
-    for node in program.nodes:
-        if of_weights.intersection(node.operands):
-            of_weights.add(node)
-        ends = node in (of_weights if merge.norm_first else marks)
-        if reached.intersection(node.operands) and not ends:
-            reached.add(node)
-    return program.nodes[-1] not in reached
-
-
-def _is_replaced(merge: Merge, program: pairs.Program) -> bool:
-    """Whether an exporter, a quantizer or an adapter has taken over the linear layer."""
-    is_multiplied = any(
-        way_back(operand, masks=True)[-1] is program.read.get(merge.kernel)
-        for node in program.nodes
-        if node.op in patterns.PRODUCTS
-        for operand in node.operands
-    )
-    added = neighbours(merge.kernel, program) - merge.neighbours
-    return not is_multiplied or bool(added)
+        return False
+    return (pair.kernel, pair.bias) == (merge.kernel, merge.bias)

@@ -118,14 +118,17 @@ class Report:
 
 
 def report(forward: trees.Forward, variables: Any, batches: Iterable[Any]) -> Report:
-    tallies = survey(forward, variables, batches)
+    tallies, states = survey(forward, variables, batches)[0], trees.states(variables)
+    names = {path: trees.within(path) for path in states}
+    if len(set(names.values())) < len(names):  # several models
+        names = {path: tuple(name for name in path if name != "batch_stats") for path in states}
     if any(is_traced(seen.size) for seen in tallies.values()):
         raise TypeError("diagnose returns Python values; call it outside jit and vmap.")
     with np.errstate(all="ignore"):  # bad values are what it looks for
         return Report(
             tuple(
-                _examine(trees.within(path), jax.tree.map(trees.to_host, state), tallies.get(path))
-                for path, state in trees.states(variables).items()
+                _examine(names[path], jax.tree.map(trees.to_host, state), tallies.get(path))
+                for path, state in states.items()
             )
         )
 

@@ -1,39 +1,65 @@
 """Makes a layer sow the moments of its input, for `harvest` to gather."""
 
+import dataclasses
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxbn._core import step
+from jaxbn._core import checks, step
 from jaxbn._core.call import Call
 from jaxbn._passes import sharding
-from jaxbn._passes.types import Moments, working_dtype
+from jaxbn._passes.types import Moments, values_per_feature, working_dtype
 from jaxbn._program import harvest
 from jaxbn._tools.measure.tally import Tally
 
 
-def measure(call: Call) -> Call:
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Note:
+    """What a call's trace shows."""
+
+    frozen: bool
+    has_variance: bool  # whether a feature has two values or more
+    axis_names: tuple[Any, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Measure:
     """The edit: a layer normalizes by its batch, unless it is frozen, and reports the moments."""
-    return call if call.instead else call._replace(instead=_measure)
 
+    outer_axes: frozenset[Any] = frozenset()  # those that are mapped around the whole tool
+    only_looks = True
 
-def _measure(call: Call) -> Array:
-    # Renormalization would lean on the running statistics, which are in question.
-    options = call.options._replace(renorm=None)
-    if not _is_bound(options.axis_name):
-        options = options._replace(axis_name=None, axis_index_groups=None)
-    plan, inputs, _ = call._replace(options=options, train=True, updating=False).prepare()
-    y, batch, table = step.traced_once(_normalized, plan)(inputs, call.frozen)
-    y = call.evaluate()[0] if call.frozen else y.astype(call.y_dtype)
-    devices, places = plan.devices, sharding.replicated(harvest.places(inputs.state["mean"]))
-    if devices.names:  # they all have the same batch, which each copy of the state takes once
-        first, place = devices.is_first(), places.min()
-        is_new = first | (place != devices.sum(jnp.where(first, place, 0))[0])
-        table = jnp.where(is_new, table, 0)
-    whole = batch.var if batch and not devices.groups else places
-    return harvest.sow(y, harvest.Rows(places, table), whole)
+    def __call__(self, call: Call) -> Call:
+        return call if call.instead else call._replace(instead=self._run)
+
+    def _run(self, call: Call) -> Array:
+        # Renormalization would lean on the running statistics, which are in question.
+        options = call.options._replace(renorm=None)
+        if not is_bound(options.axis_name):
+            options = options._replace(axis_name=None, axis_index_groups=None)
+        plan, inputs, _ = call._replace(options=options, train=True, updating=False).prepare()
+        y, batch, table = step.traced_once(_normalized, plan)(inputs, call.frozen)
+        devices, places = plan.devices, sharding.replicated(harvest.places(inputs.state["mean"]))
+        y, train = y.astype(call.y_dtype), checks.flag("train", call.train)
+        if call.frozen:
+            y = call.evaluate()[0]
+        elif train is not True:
+            # A layer whose statistics are not among the variables will keep them, so it uses them.
+            by_batch = (places.max() != harvest.NOWHERE) | train
+            state = {name: jnp.where(by_batch, 1, vector) for name, vector in inputs.state.items()}
+            y = jnp.where(by_batch, y, call._replace(state=state, train=False).evaluate()[0])
+        if devices.names and self.outer_axes.isdisjoint(devices.names):
+            # They all have the same batch, which each copy of the state takes once.
+            first, place = devices.is_first(), places.min()
+            is_new = first | (place != devices.sum(jnp.where(first, place, 0))[0])
+            table = jnp.where(is_new, table, 0)
+        count = values_per_feature(inputs.x, plan.axes) * devices.size
+        whole = batch.var if batch and not devices.groups else places
+        note = Note(call.frozen, count > 1, devices.names)
+        return harvest.sow(y, harvest.Rows(places, table), whole, note)
 
 
 def _normalized(plan: step.Plan, inputs: step.Inputs, frozen: Any) -> tuple[Array, Any, Array]:
@@ -74,7 +100,7 @@ def _warm_count(plan: step.Plan, inputs: step.Inputs) -> Any:
     return jnp.where(inputs.rate > 0, 1 / jnp.asarray(inputs.rate), 0)
 
 
-def _is_bound(axis_name: Any) -> bool:
+def is_bound(axis_name: Any) -> bool:
     """A model that trains under pmap can be surveyed without it."""
     try:
         return axis_name is not None and jax.lax.axis_size(axis_name) > 0

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterable
 from typing import Any, Literal
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -16,6 +17,11 @@ from jaxbn._tools.variables import trees
 
 Method = Literal["average", "pooled"]
 
+_TOO_FEW = (
+    "batches hold no feature with two finite, valid values to take a variance of; check the data "
+    "and the masks, or use larger batches. For one batch, pass [batch]."
+)
+
 
 def recalibrated(
     forward: trees.Forward, variables: Any, batches: Iterable[Any], method: Method, prior: Any
@@ -24,13 +30,19 @@ def recalibrated(
     if method not in ("average", "pooled"):
         raise ValueError(f"method={method!r} is unknown; use 'average' or 'pooled'.")
     prior = checks.scalar("prior", prior, 0, 1)
-    tallies, states = survey(forward, variables, batches), trees.states(variables)
+    (tallies, notes), states = survey(forward, variables, batches), trees.states(variables)
+    if all(note.frozen for note in notes):
+        raise ValueError(trees.NO_LAYER)
+    if method == "average" and not any(note.has_variance for note in notes):
+        raise ValueError(_TOO_FEW)
     traced = any(is_traced(seen.size) for seen in tallies.values())
     if not traced:
         unmeasured = [trees.within(path) for path in states if path not in tallies]
         tallies = {path: seen for path, seen in tallies.items() if not seen.frozen.all()}
         _check(tallies, unmeasured, method)
-    xp: Any = jnp if traced or is_traced(prior) else np
+    xp: Any = (
+        jnp if traced or any(map(is_traced, jax.tree.leaves([prior, [*states.values()]]))) else np
+    )
     changes = {}
     for path, seen in tallies.items():
         var, measured = _variance(seen, method)
@@ -38,6 +50,8 @@ def recalibrated(
         new = {"mean": seen.mean, "var": var, "count": xp.maximum(seen.batches, seen.warm_count)}
         for name in new.keys() & states[path].keys():
             old = states[path][name]
+            if old.shape != var.shape or not jnp.issubdtype(old.dtype, jnp.inexact):
+                continue  # a subclass's own count
             dtype = working_dtype(old.dtype)
             stored = (
                 sharding.replicated(jnp.asarray(old)) if xp is jnp else trees.to_host(old)
@@ -62,14 +76,9 @@ def _variance(seen: Tally, method: Method) -> tuple[Any, Any]:
 
 
 def _check(tallies: dict[trees.Path, Tally], unmeasured: list[trees.Path], method: Method) -> None:
-    if not tallies:
-        raise ValueError(trees.NO_LAYER)
     measured = {path: _variance(seen, method)[1] for path, seen in tallies.items()}
     if not any(flags.any() for flags in measured.values()):
-        raise ValueError(
-            "batches hold no feature with two finite, valid values to take a variance of; "
-            "check the data and the masks, or use larger batches."
-        )
+        raise ValueError(_TOO_FEW)
     if unmeasured:
         warnings.warn(trees.not_reached("recalibrate", unmeasured), stacklevel=4)
     if bad := [p for p, seen in tallies.items() if seen.spoiled.any() or not measured[p].all()]:

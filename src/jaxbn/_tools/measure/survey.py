@@ -26,13 +26,16 @@ class Advanced(NamedTuple):
     changes: dict[trees.Path, Array]
 
 
-def survey(forward: Any, variables: Any, batches: Iterable[Any]) -> dict[trees.Path, Tally]:
-    """The tally of each layer, in its feature shape: in float64 on the host, unless it is traced.
+def survey(
+    forward: Any, variables: Any, batches: Iterable[Any]
+) -> tuple[dict[trees.Path, Tally], set[probe.Note]]:
+    """The tally of each layer in its feature shape, and the notes of their calls.
 
-    On the host, layers that never ran are left out.
+    Unless they are traced, the tallies are in float64 on the host, without layers that never ran.
     """
     means = {path: state["mean"] for path, state in trees.layers(variables).items()}
-    table: Any = _table(_compiled(Same(forward)), variables, batches)
+    notes: set[probe.Note] = set()
+    table: Any = _table(_compiled(Same(forward)), variables, batches, notes)
     if not is_traced(table):
         table = trees.to_host(table).astype(np.promote_types(table.dtype, np.float64))
     tallies, start = {}, 0
@@ -41,15 +44,15 @@ def survey(forward: Any, variables: Any, batches: Iterable[Any]) -> dict[trees.P
         start += mean.size
         if is_traced(table) or seen.calls.any():
             tallies[path] = seen
-    if not tallies:
+    if not (tallies and notes):
         raise ValueError(
             "No batch-norm layer reads its running mean from variables; forward must pass them on "
             "as they are, or only cast, slice or reshape them."
         )
-    return tallies
+    return tallies, notes
 
 
-def _table(visit: Any, variables: Any, batches: Any) -> Array:
+def _table(visit: Any, variables: Any, batches: Any, notes: set[probe.Note]) -> Array:
     model, arrays = loader.Layout.of(variables, jax.Array | np.ndarray)
     arrays, needs_text = [*map(jnp.asarray, arrays)], False
 
@@ -57,9 +60,11 @@ def _table(visit: Any, variables: Any, batches: Any) -> Array:
         nonlocal needs_text
         layout, data = loader.split(batch)
         try:
-            new, table = visit(model, layout if needs_text else layout.without_text(), arrays, data)
+            found = visit(model, layout if needs_text else layout.without_text(), arrays, data)
         except loader.NeedsTextError:
-            needs_text, (new, table) = True, visit(model, layout, arrays, data)
+            needs_text, found = True, visit(model, layout, arrays, data)
+        new, table, seen = found
+        notes.update(seen)
         return [new.get(index, array) for index, array in enumerate(arrays)], table
 
     if loader.is_array(batches) and len(batches):
@@ -91,16 +96,21 @@ def _compiled(key: Any) -> Any:
         means = {(*path, "mean"): state["mean"] for path, state in trees.layers(variables).items()}
         leaves, indices = trees.flat(variables), {id(a): index for index, a in enumerate(arrays)}
 
-        def run(*own: Array) -> dict[int, Array]:
-            with intercept.editing(probe.measure):
+        def run(edit: probe.Measure, *own: Array) -> dict[int, Array]:
+            with intercept.editing(edit):
                 result = forward(trees.edited(variables, dict(zip(means, own, strict=True))), batch)
             changes = result.changes if isinstance(result, Advanced) else {}
             return {indices[id(leaves[path])]: array for path, array in changes.items()}
 
-        advanced, table = harvest(run, list(means.values()), tally.merged)
+        def measured(edit: probe.Measure) -> Any:
+            return harvest(functools.partial(run, edit), list(means.values()), tally.merged)
+
+        advanced, table, notes = measured(probe.Measure())
         if table is None:
             raise ValueError(trees.NO_LAYER)
-        return advanced, table
+        if outer := {name for note in notes for name in note.axis_names if probe.is_bound(name)}:
+            advanced, table, notes = measured(probe.Measure(frozenset(outer)))
+        return advanced, table, list(notes)
 
     return visit
 

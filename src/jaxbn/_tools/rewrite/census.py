@@ -16,7 +16,8 @@ from jaxbn._tools.rewrite import containers
 _LABEL = "jaxbn_census"
 
 # The paths of layers, by what is known of them: a module's variables have "held" them, their module
-# was "entered", or they "ran" as ours. The path of a call outside linen is None.
+# was "entered", or they "ran" as ours, or ran "under a rule" of `custom_vjp` or
+# `custom_jvp`. The path of a call outside linen is None.
 Census = dict[str, dict[Any, None]]
 
 # Those being taken while Python runs. They miss the layers inside a trace that is reused.
@@ -24,7 +25,7 @@ live: ContextVar[tuple[Census, ...]] = ContextVar("live", default=())
 
 
 def blank() -> Census:
-    return {"held": {}, "entered": {}, "ran": {}}
+    return {"held": {}, "entered": {}, "ran": {}, "under a rule": {}}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,10 +37,17 @@ class Counted:
         return self.edit(call)
 
 
-def label(call: Call) -> Call:
+class _Label:
     """The edit for a trace that `read` takes. Inference accepts any batch and changes nothing."""
-    call = call._replace(train=False, frozen=True)
-    return call._replace(instead=lambda _: noted(call.evaluate()[0], "ran", [call.path]))
+
+    only_looks = True
+
+    def __call__(self, call: Call) -> Call:
+        call = call._replace(train=False, frozen=True)
+        return call._replace(instead=lambda _: noted(call.evaluate()[0], "ran", [call.path]))
+
+
+label = _Label()
 
 
 def noted(result: Any, fact: str, paths: Iterable[Any]) -> Any:
@@ -54,6 +62,8 @@ def noted(result: Any, fact: str, paths: Iterable[Any]) -> Any:
 def read(program: Any) -> Census:
     census = blank()
     for step in graph.equations(program):
+        if step.primitive.name in graph.CUSTOM_CALLS:
+            census["under a rule"] |= read(step.params["call_jaxpr"])["ran"]
         if step.primitive.name == "name" and step.params["name"].startswith(_LABEL):
             fact, paths = json.loads(step.params["name"].removeprefix(_LABEL))
             census[fact].update(dict.fromkeys(path if path is None else (*path,) for path in paths))

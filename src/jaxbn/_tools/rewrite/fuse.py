@@ -13,6 +13,7 @@ from jax.experimental.jet import JetTrace
 from jax.extend.core import take_current_trace
 
 from jaxbn._core import fusion, marker
+from jaxbn._core.call import edits
 from jaxbn._passes.types import is_staged, is_traced
 from jaxbn._program.splice import Splicer
 from jaxbn._tools.rewrite import containers
@@ -44,7 +45,8 @@ class Fusing:
         call = functools.partial(self.function, *args, **kwargs)
         with take_current_trace() as trace:
             in_jet = isinstance(trace, JetTrace)  # it cannot pass a fused layer's derivative rules
-        if in_jet:
+        # A splice would drop the steps that only look at a layer whose output is unused.
+        if in_jet or any(getattr(edit, "only_looks", False) for edit in edits.value):
             return call()
         # Outside jit each step runs at once, as written, and only inner programs can gain.
         staged, splicer = is_staged(), splicer_for.get()(([self.function], args, kwargs))

@@ -9,6 +9,7 @@ from typing import Any
 
 import flax
 import flax.linen as nn
+import jax
 
 from jaxbn._core.call import Edit, edits
 from jaxbn._core.context import setting
@@ -31,6 +32,18 @@ def editing(edit: Edit) -> Iterator[None]:
         yield
 
 
+def is_flax_patched() -> bool:
+    """While they run, jax2onnx replaces Flax's layers and Qwix the code of JAX's products."""
+    return _patchable() != _UNPATCHED
+
+
+def _patchable() -> tuple[Any, ...]:
+    return nn.Dense.__call__, jax.lax.dot_general.__code__
+
+
+_UNPATCHED = _patchable()
+
+
 def _visit(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
     layer, original = context.module, context.orig_method
     if layer.scope is None or context.method_name == "setup" or layer.is_initializing():
@@ -43,7 +56,7 @@ def _visit(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> 
         result = method(*args, **kwargs)
     else:
         paths = [(*layer.path, *path[1:]) for path in trees.states({"batch_stats": state})]
-        if any(isinstance(edit, Only) and edit.may_share for edit in edits.value) and paths:
+        if paths and any(getattr(edit, "may_share", False) for edit in edits.value):
             _divert(original, _with_marks(original.func, paths))
         with setting(_inside, True):
             result = census.noted(method(*args, **kwargs), "held", paths)
@@ -54,7 +67,7 @@ def _visit(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> 
 def _is_edited(path: trees.Path, state: Any) -> bool:
     is_folded = state.get("var", ...) is None
     return is_folded or any(
-        path in edit.paths if isinstance(edit, Only) else not isinstance(edit, AsWritten)
+        edit.chooses(path) if isinstance(edit, Only) else not isinstance(edit, AsWritten)
         for edit in edits.value
     )
 
@@ -73,13 +86,14 @@ def _with_marks(method: Callable[..., Any], paths: list[trees.Path]) -> Callable
 
     So each layer's state holds an empty entry meanwhile, whose name says which tools choose it.
     """
-    choices = [edit.paths for edit in edits.value if isinstance(edit, Only)]
+    choices = [edit for edit in edits.value if isinstance(edit, Only)]
 
     def changed(variables: Any, root: trees.Path, add: bool) -> Any:
         variables = trees.edited(flax.core.unfreeze(variables), {})
         for path in paths:
             state = trees.node_at(variables, ("batch_stats", *path[len(root) :]))
-            mark = f"{_MARK}{[path in chosen for chosen in choices]}"
+            answers = path if census.label in edits.value else [e.chooses(path) for e in choices]
+            mark = f"{_MARK}{answers}"
             if state is not None:
                 state.setdefault(mark, {}) if add else state.pop(mark, None)
         return variables

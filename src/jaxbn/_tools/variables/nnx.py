@@ -11,19 +11,18 @@ from jaxbn._tools.variables.trees import Path
 
 
 class Function(NamedTuple):
-    """`(variables, batch) -> (result, the random streams afterwards)`."""
+    """`(variables, batch) -> (result, the variables afterwards)`."""
 
     graph: Any
     tree: Any
     paths: tuple[Path, ...]
     forward: Callable[[Any, Any], Any] | None
 
-    def __call__(self, variables: Any, batch: Any) -> tuple[Any, dict[Path, Any]]:
+    def __call__(self, variables: Any, batch: Any, kind: Any = ...) -> tuple[Any, Any]:
         leaves = trees.flat(variables)
         model = nnx.merge(self.graph, self.tree.unflatten(leaves[path] for path in self.paths))
         result = self.forward(model, batch) if self.forward else model(batch)
-        streams = _leaves(nnx.state(model, nnx.RngState))
-        return result, {path: leaf for path, leaf in streams.items() if path in leaves}
+        return result, traverse_util.unflatten_dict(_leaves(nnx.state(model, kind)))
 
 
 def as_function(model: Any, forward: Any) -> Function:

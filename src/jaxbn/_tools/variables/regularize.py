@@ -23,7 +23,8 @@ def mask_of(variables: trees.Variables, params: Any, where: trees.Where) -> Any:
 def penalty_of(variables: trees.Variables, where: trees.Where, scale: Rule, bias: Rule) -> Array:
     leaves = trees.flat(variables)
     rules = _rules(variables, where, scale, bias)
-    return jnp.asarray(sum((jnp.sum(rule(leaves["params", *p])) for p, rule in rules.items()), 0.0))
+    terms = [jnp.asarray(rule(leaves["params", *path])) for path, rule in rules.items()]
+    return jnp.asarray(sum((term.sum(dtype=working_dtype(term.dtype)) for term in terms), 0.0))
 
 
 def constraint_of(
