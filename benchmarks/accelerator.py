@@ -1,6 +1,6 @@
 """Is jaxbn right and fast on this machine's accelerator? Nothing needs building or downloading:
 
-    PYTHONPATH=src python -m benchmarks.accelerator
+    PYTHONPATH=src python -m benchmarks accelerator
 
 The most important results come first: accuracy, then ResNet-50 beside Flax and PyTorch, then the
 rest. Each goes to the screen and to a file at once. Programs compile side by side, and nothing is
@@ -145,7 +145,8 @@ def time_small(device: str | None) -> None:
     time_compiling("one Dense layer", Case((2, 4, 8)))
 
 
-def main() -> None:
+def main(*arguments: str) -> None:
+    """Accuracy and speed on this machine's GPU or TPU, beside Flax and PyTorch."""
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
@@ -154,7 +155,7 @@ def main() -> None:
         "--out", type=Path, default="runs/accelerator.md", help="the file to add to"
     )
     parser.add_argument("--small", action="store_true", help="a little of each, to try it out")
-    given, passed = parser.parse_args(), False
+    given, passed = parser.parse_args(arguments), False
     if not 0 < given.budget < 1e6:
         parser.error(f"--budget must be a positive number of minutes, not {given.budget:g}")
     try:
@@ -180,4 +181,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

@@ -1,6 +1,6 @@
 """Is any block slower than its layers? Each row is a gradient step that is drawn from a seed.
 
-On CPU it is timed. With `--plan`, in the environment that `benchmarks.gpu_plan` describes, the time
+On CPU it is timed. With `--plan`, in the environment that `benchmarks.plans` describes, the time
 is the estimate for an H100.
 """
 
@@ -89,12 +89,13 @@ def drawn(rng: np.random.Generator, most_values: float) -> Draw:
     return Draw(shape, (narrow, wide), str(dtype), str(activation), train, window, seeds)
 
 
-def main() -> None:
+def main(*arguments: str) -> None:
+    """For contributors: whether any block is slower than its unfused layers."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("seed", type=int, nargs="?", default=0)
     parser.add_argument("count", type=int, nargs="?", default=30)
     parser.add_argument("--plan", action="store_true", help="estimate for an H100")
-    given = parser.parse_args()
+    given = parser.parse_args(arguments)
     rng = np.random.default_rng(given.seed)
     draws = [*KNOWN, *(drawn(rng, 4e8 if given.plan else 2e7) for _ in range(given.count))]
     timer.header(*Draw._fields, "blocks, ms", "against the unfused layers")
@@ -114,7 +115,3 @@ def main() -> None:
             timer.row(*draw, *timer.milliseconds([ours]), *timer.ratios(gains[-1:]))
     timer.header("least", "geometric mean", "most")
     timer.row(*timer.ratios([min(gains), np.exp(np.mean(np.log(gains))), max(gains)]))
-
-
-if __name__ == "__main__":
-    main()

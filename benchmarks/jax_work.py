@@ -1,4 +1,4 @@
-"""The work that the JAX contenders do: one layer, a whole model, or a plain copy."""
+"""The work that the JAX contenders do: one layer, or a whole model."""
 
 import functools
 from collections.abc import Callable
@@ -17,15 +17,13 @@ from experiments.networks import Style
 NORMS: dict[str, Callable[..., nn.Module]] = {
     "jaxbn": jaxbn.BatchNorm,
     "jaxbn, xla": functools.partial(jaxbn.BatchNorm, implementation="xla"),
-    "jaxbn, native": functools.partial(jaxbn.BatchNorm, implementation="native"),
     "Flax": nn.BatchNorm,
     "Flax, stable": functools.partial(nn.BatchNorm, use_fast_variance=False),
 }
 STYLES = {name: Style(norm, blocks=name.startswith("jaxbn")) for name, norm in NORMS.items()} | {
-    "jaxbn, layers apart": Style(blocks=False),
     "jaxbn, remat_policy": Style(remat=True),
     "Flax, remat": Style(nn.BatchNorm, blocks=False, remat=True, policy=None),
-    "Flax, remat of all but products": Style(
+    "Flax, remat with dots_saveable": Style(
         nn.BatchNorm, blocks=False, remat=True, policy=jax.checkpoint_policies.dots_saveable
     ),
     "swap": Style(nn.BatchNorm, blocks=False),
@@ -41,12 +39,8 @@ ACTIVATIONS: dict[str, Any] = {
     "exact gelu": functools.partial(jax.nn.gelu, approximate=False),
 }
 MODELS: dict[str, Callable[..., nn.Module]] = {
-    "per-point": networks.Stack,
-    "convolutional": functools.partial(
-        networks.Stack, widths=(32, 32, 64, 64, 128), convolutional=True
-    ),
-    "50 layers": functools.partial(networks.Stack, widths=(64,) * 50),
-    "500 layers": functools.partial(networks.Stack, widths=(64,) * 500),
+    "PointNet MLP": networks.Stack,
+    "50 Dense layers": functools.partial(networks.Stack, widths=(64,) * 50),
     "one Dense layer": functools.partial(networks.Stack, widths=(8,)),
     "ResNet-5": functools.partial(networks.ResNet, depths=(1,), bottleneck=True),
     "ResNet-50": networks.ResNet50,
@@ -69,7 +63,7 @@ class Case(NamedTuple):
     residual: bool = False
     axis_name: str | None = None
     per_example: bool = False  # under a vmap over the examples, with its axis_name
-    ordered: bool = False  # dy waits for y, as in a model, so no kernel serves both directions
+    ordered: bool = False  # the backward pass starts after the forward pass, as in a model
 
 
 class Program(NamedTuple):
@@ -154,12 +148,6 @@ def model(contender: str, name: str, case: Case) -> Program:
         return jax.grad(loss, has_aux=True)(variables["params"])
 
     return Program(step, (variables, x))
-
-
-def copy(case: Case) -> Program:
-    """One read and one write of x. Inverting the bits keeps the compiler from skipping them."""
-    words = np.prod(case.shape) * jnp.dtype(case.dtype).itemsize // 4
-    return Program(jnp.invert, (jax.ShapeDtypeStruct((int(words),), jnp.uint32),))
 
 
 def random_arguments(program: Program) -> Any:

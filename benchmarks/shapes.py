@@ -11,5 +11,5 @@ IMAGES, IMAGES_IN_FLOAT32 = (128, 224, 224, 3), (64, 224, 224, 3)
 
 def of_network(name: str, dtype: str) -> tuple[int, ...]:
     """Its input on an accelerator."""
-    own = {"U-Net": (32, 256, 256, 3), "per-point": (128, 2048, 3)}
+    own = {"U-Net": (32, 256, 256, 3), "PointNet MLP": (128, 2048, 3)}
     return own.get(name, IMAGES_IN_FLOAT32 if dtype == "float32" else IMAGES)

@@ -4,9 +4,10 @@ import contextlib
 import functools
 import multiprocessing
 import os
+import re
 import statistics
 import time
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor
 from typing import Any
 
@@ -20,6 +21,7 @@ _KEEP_FREED_MEMORY = {
     "MALLOC_ARENA_MAX": "1",
     "MALLOC_TRIM_THRESHOLD_": "8000000000",
 }
+_NUMBER = re.compile(r"(\d+\.\d+×|\d+(?:\.\d+)?(?:e[+-]\d+)?)")
 _work: dict[str, Callable[[], Any]] = {}
 
 
@@ -84,6 +86,20 @@ def milliseconds(times: Iterable[float]) -> list[str]:
 
 def ratios(values: Iterable[float]) -> list[str]:
     return [f"{value:.2f}×" for value in values]
+
+
+def merged(lines: Sequence[str]) -> str:
+    """One line from its like in each run: each number is the median, and ratios have a range."""
+    return "".join(map(_summary, zip(*map(_NUMBER.split, lines), strict=True)))
+
+
+def _summary(pieces: Sequence[str]) -> str:
+    if not _NUMBER.fullmatch(pieces[0]):
+        return pieces[0]
+    values = [float(piece.removesuffix("×")) for piece in pieces]
+    if pieces[0].endswith("×"):
+        return f"{statistics.median(values):.2f}× ({min(values):.2f}–{max(values):.2f})"
+    return pieces[values.index(statistics.median_high(values))]
 
 
 def _build(name: str, builder: Builder) -> None:

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import repeat
+from benchmarks import plot, timer
 
 
 def accelerator(out, *arguments):
-    command = [sys.executable, "-m", "benchmarks.accelerator", "--out", out, *arguments]
+    command = [sys.executable, "-m", "benchmarks", "accelerator", "--out", out, *arguments]
     root = Path(__file__).parents[1]
     ended = subprocess.run(command, cwd=root, capture_output=True, encoding="utf-8", timeout=400)
     assert ended.stdout == out.read_text("utf-8")
@@ -35,4 +35,10 @@ def test_the_accelerator_benchmark_keeps_its_budget(tmp_path):
 def test_runs_merge_into_a_median_and_a_range():
     figures = ("9.5", "2.00"), ("10", "10.50"), ("1e+03", "1.25")
     lines = [f"| (60, 100), 3×3 | {time} | {ratio}× |" for time, ratio in figures]
-    assert repeat.merged(lines) == "| (60, 100), 3×3 | 10 | 2.00× (1.25–10.50) |"
+    assert timer.merged(lines) == "| (60, 100), 3×3 | 10 | 2.00× (1.25–10.50) |"
+
+
+def test_the_plot_finds_its_tables(tmp_path):
+    assert all(len(plot.column(*panel[1:])) > 5 for panel in plot.PANELS)
+    plot.draw(str(tmp_path / "networks.png"))
+    assert (tmp_path / "networks.png").read_bytes().startswith(b"\x89PNG")

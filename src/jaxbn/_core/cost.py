@@ -1,6 +1,6 @@
 """Whether a block trains faster without z, by an estimate of bytes, arithmetic and kernels.
 
-`benchmarks.blocks` checks the choices.
+`python -m benchmarks blocks` checks the choices.
 """
 
 import math

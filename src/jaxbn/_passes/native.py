@@ -147,7 +147,7 @@ def refuses_target(spec: Spec) -> str | None:
 
 
 def is_faster(spec: Spec, x: Array, mask: Array | None) -> bool:
-    """Whether the kernel beats XLA, as `benchmarks.cliffs` finds."""
+    """Whether the kernel beats XLA, as `python -m benchmarks options` shows."""
     if not spec.batch_stats and x.dtype.itemsize > 2:
         return False  # a lone map, which XLA fuses with its neighbours
     layout = _layout(spec, x, mask)

@@ -1,6 +1,6 @@
 """Does every variant of a block compile for an H100? Some programs abort the compiler's process.
 
-It needs the environment that `benchmarks.gpu_plan` describes, and scipy.
+It needs the environment that `benchmarks.plans` describes, and scipy.
 """
 
 import functools
@@ -14,7 +14,6 @@ from jax import Array
 
 import jaxbn
 from benchmarks import h100, jax_work
-from tests import blocks
 
 SHAPE = (32, 14, 14, 64)
 LINEAR: dict[str, Any] = {
@@ -44,6 +43,8 @@ class EveryActivation(nn.Module):
 
 
 def compile_gradient(model: nn.Module, x: Any, remat: bool) -> None:
+    from tests import blocks  # needs scipy, which the other commands do not
+
     def loss(variables: Any, x: Array) -> Array:
         return jnp.mean(model.apply(variables, x, mutable=["batch_stats"])[0] ** 2)
 
@@ -54,6 +55,7 @@ def compile_gradient(model: nn.Module, x: Any, remat: bool) -> None:
 
 
 def main() -> None:
+    """For contributors: whether every variant of a block compiles for an H100."""
     flags = True, False
     for linear, dtype, train, remat in itertools.product(
         LINEAR, ("bfloat16", "float32"), flags, flags
@@ -63,7 +65,3 @@ def main() -> None:
             EveryActivation(linear, dtype, train), jax.ShapeDtypeStruct(SHAPE, dtype), remat
         )
         print("compiles")
-
-
-if __name__ == "__main__":
-    main()
