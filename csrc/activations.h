@@ -1,7 +1,7 @@
 // The table of activations, and the twin of that in _passes/epilogue.py.
 //
-// An entry has a Value(y, p), and a Gate(y, dy, p) that multiplies dy by the derivative at y. p is
-// its parameter, if it has one. Kinks and NaN go as in JAX.
+// An entry has a Value(y, p), and a Backward(y, dy, p) that multiplies dy by the derivative at y. p
+// is its parameter, if it has one. Kinks and NaN go as in JAX.
 #pragma once
 
 #include "functions.h"
@@ -20,32 +20,32 @@ struct Entries {
   struct Identity {
     static constexpr char kName[] = "identity";
     static JAXBN_INLINE V Value(V y, T) { return y; }
-    static JAXBN_INLINE V Gate(V, V dy, T) { return dy; }
+    static JAXBN_INLINE V Backward(V, V dy, T) { return dy; }
   };
 
   struct Relu {
     static constexpr char kName[] = "relu";
     static JAXBN_INLINE V Value(V y, T) { return AtLeast(y, 0); }
-    static JAXBN_INLINE V Gate(V y, V dy, T) { return y > 0 ? dy : V{}; }
+    static JAXBN_INLINE V Backward(V y, V dy, T) { return y > 0 ? dy : V{}; }
   };
 
   struct Relu6 {
     static constexpr char kName[] = "relu6";
     static JAXBN_INLINE V Value(V y, T) { return AtMost(AtLeast(y, 0), 6); }
-    static JAXBN_INLINE V Gate(V y, V dy, T) { return y > 0 ? (y < 6 ? dy : V{}) : V{}; }
+    static JAXBN_INLINE V Backward(V y, V dy, T) { return y > 0 ? (y < 6 ? dy : V{}) : V{}; }
   };
 
   struct LeakyRelu {
     static constexpr char kName[] = "leaky_relu";
-    static JAXBN_INLINE V Value(V y, T slope) { return Gate(y, y, slope); }
-    static JAXBN_INLINE V Gate(V y, V dy, T slope) { return y >= 0 ? dy : slope * dy; }
+    static JAXBN_INLINE V Value(V y, T slope) { return Backward(y, y, slope); }
+    static JAXBN_INLINE V Backward(V y, V dy, T slope) { return y >= 0 ? dy : slope * dy; }
   };
 
   struct HardSwish {
     static constexpr char kName[] = "hard_swish";
     static JAXBN_INLINE V Value(V y, T) { return y * (Relu6::Value(y + 3, 0) * T(1 / 6.)); }
-    static JAXBN_INLINE V Gate(V y, V dy, T) {
-      return dy * (Relu6::Value(y + 3, 0) + Relu6::Gate(y + 3, y, 0)) * T(1 / 6.);
+    static JAXBN_INLINE V Backward(V y, V dy, T) {
+      return dy * (Relu6::Value(y + 3, 0) + Relu6::Backward(y + 3, y, 0)) * T(1 / 6.);
     }
   };
 
@@ -66,7 +66,7 @@ struct Entries {
   struct Sigmoid {
     static constexpr char kName[] = "sigmoid";
     static JAXBN_INLINE V Value(V y, T) { return TimesSigmoid(Splat<T>(1), y); }
-    static JAXBN_INLINE V Gate(V y, V dy, T) {
+    static JAXBN_INLINE V Backward(V y, V dy, T) {
       const Odds odds(y);
       return dy * (odds.share * odds.rest);
     }
@@ -78,13 +78,13 @@ struct Entries {
       const V less = ExpMinusOne(AtMost(AtLeast(2 * y, -40), 40));
       return less / (less + 2);
     }
-    static JAXBN_INLINE V Gate(V y, V dy, T) { return Sigmoid::Gate(2 * y, 4 * dy, 0); }
+    static JAXBN_INLINE V Backward(V y, V dy, T) { return Sigmoid::Backward(2 * y, 4 * dy, 0); }
   };
 
   struct Silu {
     static constexpr char kName[] = "silu";
     static JAXBN_INLINE V Value(V y, T) { return TimesSigmoid(y, y); }
-    static JAXBN_INLINE V Gate(V y, V dy, T) {
+    static JAXBN_INLINE V Backward(V y, V dy, T) {
       const Odds odds(y);
       return dy * odds.share * (1 + Tamed(y) * odds.rest);
     }
@@ -96,7 +96,7 @@ struct Entries {
     static constexpr T kLinear = 4 * kDensityAtZero, kCubic = 0.044715 * 4 * kDensityAtZero;
     static JAXBN_INLINE V Inner(V y) { return y * (kLinear + kCubic * (y * y)); }
     static JAXBN_INLINE V Value(V y, T) { return TimesSigmoid(y, Inner(y)); }
-    static JAXBN_INLINE V Gate(V y, V dy, T) {
+    static JAXBN_INLINE V Backward(V y, V dy, T) {
       y = Tamed(y);
       const Odds odds(Inner(y));
       return dy * odds.share * (1 + y * (kLinear + 3 * kCubic * (y * y)) * odds.rest);
@@ -106,7 +106,7 @@ struct Entries {
   struct ExactGelu {
     static constexpr char kName[] = "exact_gelu";
     static JAXBN_INLINE V Value(V y, T) { return y * NormalAt(y).below; }
-    static JAXBN_INLINE V Gate(V y, V dy, T) {
+    static JAXBN_INLINE V Backward(V y, V dy, T) {
       const Normal<V> normal = NormalAt(y);
       return dy * (normal.below + Tamed(y) * normal.density);
     }
@@ -120,16 +120,16 @@ struct Entries {
   }
 
   template <class A>
-  static void Gates(const V* y, V* dy, int count, T p) {
+  static void Backwards(const V* y, V* dy, int count, T p) {
 #pragma GCC unroll 4
-    for (int i = 0; i < count; ++i) dy[i] = A::Gate(y[i], dy[i], p);
+    for (int i = 0; i < count; ++i) dy[i] = A::Backward(y[i], dy[i], p);
   }
 
   template <class... All>
   struct Choice {
     static constexpr const char* kNames[] = {All::kName..., nullptr};
     static constexpr void (*kValues[])(V*, int, T) = {Values<All>...};
-    static constexpr void (*kGates[])(const V*, V*, int, T) = {Gates<All>...};
+    static constexpr void (*kBackwards[])(const V*, V*, int, T) = {Backwards<All>...};
   };
 
   using Table =

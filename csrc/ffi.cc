@@ -66,8 +66,8 @@ class Builder {
     return Data(buffer, vector_type_, call.groups * call.features);
   }
 
-  void Frame(const In& shift, const In& remainder, const In& inv_std, const In& scale,
-             const In& bias) {
+  void Coefficients(const In& shift, const In& remainder, const In& inv_std, const In& scale,
+                    const In& bias) {
     call.vectors[kShift] = PerFeature(shift);
     call.vectors[kRemainder] = PerFeature(remainder);
     call.vectors[kInvStd] = PerFeature(inv_std);
@@ -110,7 +110,7 @@ ffi::Error Moments(ffi::ThreadPool pool, Attributes given, In x, In mask, Out sh
 ffi::Error Normalize(ffi::ThreadPool pool, Attributes given, In x, In mask, In shift, In remainder,
                      In inv_std, In scale, In bias, In residual, Out y) {
   Builder b(Op::kNormalize, given, x, mask, y->element_type());
-  b.Frame(shift, remainder, inv_std, scale, bias);
+  b.Coefficients(shift, remainder, inv_std, scale, bias);
   if (residual.element_count() > 0) b.call.residual = b.LikeY(residual);
   return b.Run(pool, {b.LikeY(*y)});
 }
@@ -119,7 +119,7 @@ ffi::Error GradientSums(ffi::ThreadPool pool, Attributes given, In x, In mask, I
                         In remainder, In inv_std, In scale, In bias, In dy, Out total, Out weighted,
                         Out kept) {
   Builder b(Op::kGradientSums, given, x, mask, dy.element_type());
-  b.Frame(shift, remainder, inv_std, scale, bias);
+  b.Coefficients(shift, remainder, inv_std, scale, bias);
   b.call.dy = b.LikeY(dy);
   return b.Run(pool, {b.PerFeature(*total), b.PerFeature(*weighted), b.PerFeature(*kept)});
 }
@@ -128,7 +128,7 @@ ffi::Error InputGradient(ffi::ThreadPool pool, Attributes given, In x, In mask, 
                          In remainder, In inv_std, In scale, In bias, In dy, In constant, In slope,
                          Out dx) {
   Builder b(Op::kInputGradient, given, x, mask, dy.element_type());
-  b.Frame(shift, remainder, inv_std, scale, bias);
+  b.Coefficients(shift, remainder, inv_std, scale, bias);
   b.call.dy = b.LikeY(dy);
   b.call.vectors[kConstant] = b.PerFeature(constant);
   b.call.vectors[kSlope] = b.PerFeature(slope);

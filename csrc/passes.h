@@ -39,7 +39,7 @@ struct Pass {
   using V = Vec<T>;
 
   static constexpr int kValueBytes = sizeof(X);
-  static constexpr bool kLight = !kStaged;
+  static constexpr bool kStagesActivation = kStaged;
   static constexpr int kFirst = 0;  // the first step that Begin leaves to do
 
   const Tile tile;
@@ -91,7 +91,7 @@ struct Pass {
         y[i] = Affine(f, Center(f, run, i, lanes).centered);
         staged[run.column][i] = LoadDy(run, i, lanes);
       }
-      Activations<T>::kGates[tile.activation](y, staged[run.column], run.count, tile.parameter);
+      Activations<T>::kBackwards[tile.activation](y, staged[run.column], run.count, tile.parameter);
     }
   }
 
@@ -100,7 +100,7 @@ struct Pass {
   JAXBN_INLINE V Gradient(const V* f, V centered, const Run& run, int i, N lanes) const {
     if constexpr (kStaged) return staged[run.column][i];
     const V dy = LoadDy(run, i, lanes);
-    return tile.activation == kRelu ? Entries<T>::Relu::Gate(Affine(f, centered), dy, 0) : dy;
+    return tile.activation == kRelu ? Entries<T>::Relu::Backward(Affine(f, centered), dy, 0) : dy;
   }
 };
 

@@ -44,7 +44,7 @@ JAXBN_INLINE void Advance(const P& pass, N lanes, const Columns&... columns) {
 template <class P>
 int RowsInRun(const Tile& tile) {
   const int64_t row_bytes = tile.row_stride * P::kValueBytes;
-  if (row_bytes < 1024) return P::kSums || !P::kLight ? kMaxRun : 8;
+  if (row_bytes < 1024) return P::kSums || P::kStagesActivation ? kMaxRun : 8;
   if (P::kSums) return P::kValueBytes == 2 && kAbreast<P> > 1 ? kMaxRun : 8;
   // Streaming to several rows that are whole pages apart is slow too.
   return StreamsInParts(tile) && row_bytes % 4096 == 0 ? 1 : 8;

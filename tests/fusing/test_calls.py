@@ -61,7 +61,7 @@ def step(forward):
 def is_fused(function, *arguments):
     program = str(jax.make_jaxpr(function)(*arguments))
     assert "jaxbn_layer" not in program
-    return "jaxbn_pool_probe" in program
+    return "jaxbn_pool_dx_terms" in program
 
 
 WAYS = {

@@ -9,7 +9,7 @@ import pytest
 
 from jaxbn._passes import backends
 from jaxbn._passes.epilogue import Epilogue
-from jaxbn._passes.types import Frame, Point, Pull, Spec
+from jaxbn._passes.types import Coefficients, DxTerms, Primals, Spec
 from tests import oracle
 from tests.accuracy import TOLERANCE, normal
 from tests.helpers import step
@@ -46,25 +46,25 @@ def test_each_pass(implementation, platform, dtype, axes, masked):
     mask = normal(SHAPE, 2).take([0], 3 - sum(axes)) > -1 if masked else None
     shape = [1 if axis in axes else size for axis, size in enumerate(SHAPE)]
     remainder, inv_std, scale, bias, constant, slope = normal((6, *shape), 3)
-    at = Point(x, mask, Frame(np.full_like(bias, 100), remainder, inv_std, scale, bias))
+    at = Primals(x, mask, Coefficients(np.full_like(bias, 100), remainder, inv_std, scale, bias))
 
     @jax.jit
-    def run(at, pull, passes=passes.passes):
+    def run(at, dx_terms, passes=passes.passes):
         *_, shift, rest, var = passes.moments(spec, at.x, at.mask)
-        sums = passes.gradient_sums(spec, at, pull.dy)
-        maps = passes.normalize(spec, at), passes.input_gradient(spec, at, pull)
+        sums = passes.gradient_sums(spec, at, dx_terms.dy)
+        maps = passes.normalize(spec, at), passes.input_gradient(spec, at, dx_terms)
         return (shift - 100) + rest, var, *sums, *maps
 
     steps, valid = np.float64(x) - 100, True if mask is None else mask
     standard = (steps - remainder) * inv_std
     y = np.maximum(standard * scale + bias, 0)
-    gated = np.float64(dy) * (y > 0)
+    d_input = np.float64(dy) * (y > 0)
     expected = (
         *(moment(steps, axes, where=valid, keepdims=True) for moment in (np.mean, np.var)),
-        *(terms.sum(axes, keepdims=True) for terms in (gated, gated * standard, gated)),
-        y, gated * inv_std * scale + valid * (standard * slope + constant),
+        *(terms.sum(axes, keepdims=True) for terms in (d_input, d_input * standard, d_input)),
+        y, d_input * inv_std * scale + valid * (standard * slope + constant),
     )  # fmt: skip
-    found = run(at, Pull(dy, constant, slope))
+    found = run(at, DxTerms(dy, constant, slope))
     assert [result.dtype for result in found] == [np.float32] * 5 + [x.dtype] * 2
     for result, right in zip(found, expected, strict=True):
         assert result.shape == right.shape

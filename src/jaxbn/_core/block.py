@@ -24,7 +24,7 @@ def takes(plan: step.Plan, inputs: step.Inputs, layer: Linear, train: bool) -> b
     """Whether the steps here can serve this call, in place of the layer's own z."""
     z = inputs.x
     if (
-        plan.bare
+        plan.for_jet
         or (inputs.mask is None and is_computed(z))
         or z.dtype != layer.x.dtype
         or z.dtype.name not in ("bfloat16", "float32", "float64")
@@ -121,10 +121,10 @@ def _infer_without_z(plan: step.Plan, inputs: step.Inputs, layer: Linear) -> Arr
     value = _infer_through_z(plan, *jax.lax.stop_gradient((inputs, layer)))
     layer = layer.as_dense()
     spec = Spec(plan.axes, plan.y_dtype, plan.implementation, False, product=layer.product)
-    frame = step.stored_frame(plan, inputs._replace(x=layer.x))
+    coeffs = step.running_coefficients(plan, inputs._replace(x=layer.x))
     offset = covariance_form.bias_of(layer)
-    frame = frame._replace(shift=frame.shift - offset)
-    at = Block(layer.x, None, layer.kernel, offset, frame, summary=None)
+    coeffs = coeffs._replace(shift=coeffs.shift - offset)
+    at = Block(layer.x, None, layer.kernel, offset, coeffs, summary=None)
     y = block_derivatives.normalize(spec, block_derivatives.aligned(at))
     y = y if inputs.residual is None else y + inputs.residual
     epilogue: Any = plan.activation

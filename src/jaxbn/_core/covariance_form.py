@@ -20,9 +20,9 @@ from jaxbn._passes.products import Linear
 from jaxbn._passes.through_z import Block, Summary
 from jaxbn._passes.types import (
     Arrays,
-    Frame,
+    Coefficients,
     Moments,
-    Point,
+    Primals,
     Spec,
     valid_count,
     where,
@@ -51,7 +51,7 @@ def train(
     )
 
     summary = passes.summary_of(spec, at.x, at.mask, at.kernel, summary)
-    batch, at = _framed(plan, inputs, at, summary, merged)
+    batch, at = _with_coefficients(plan, inputs, at, summary, merged)
     z = passes.normalize(spec, at, functools.partial(step.average, devices, batch.size))
     y = derivatives.activated(spec_of_ending, _plus(z, inputs.residual), y)
     if ending != plan.activation:
@@ -64,7 +64,7 @@ def _forward(
 ) -> tuple[Array, Summary, Moments | None]:
     """y, this device's summary, and the moments of the batch if it spans devices."""
     rough = passes.rough_summary(spec, at.x, at.mask, at.kernel)
-    rough_batch, at = _framed(plan, inputs, at, rough)
+    rough_batch, at = _with_coefficients(plan, inputs, at, rough)
     scaled = passes.scale(spec, at)
 
     def results(y: Array, summary: Summary, batch: Moments) -> Any:
@@ -75,19 +75,19 @@ def _forward(
         ]
         return y, jnp.concatenate(rows), batch if plan.devices.names else None
 
-    def measured_again(z: Array) -> tuple[Summary, Moments, Frame]:
+    def measured_again(z: Array) -> tuple[Summary, Moments, Coefficients]:
         summary = passes.exact_summary(spec, at.x, at.mask, z, rough)
-        batch, exact = _framed(plan, inputs, at, summary)
-        return summary, batch, exact.frame
+        batch, exact = _with_coefficients(plan, inputs, at, summary)
+        return summary, batch, exact.coeffs
 
     def through_z() -> Any:
         z = passes.product(spec, at.x, at.kernel)
         if plan.devices.names:
-            kept = rough, rough_batch, at.frame
-            summary, batch, frame = jax.lax.cond(is_lossy, measured_again, lambda z: kept, z)
+            kept = rough, rough_batch, at.coeffs
+            summary, batch, coeffs = jax.lax.cond(is_lossy, measured_again, lambda z: kept, z)
         else:
-            summary, batch, frame = measured_again(z)
-        y = xla.normalize(spec._replace(epilogue=IDENTITY), Point(z, at.mask, frame))
+            summary, batch, coeffs = measured_again(z)
+        y = xla.normalize(spec._replace(epilogue=IDENTITY), Primals(z, at.mask, coeffs))
         return results(y, summary, batch)
 
     def without_z() -> Any:
@@ -102,7 +102,7 @@ def _forward(
     return y, rough._replace(mean=mean, var=var, cross=rows[2:]), batch
 
 
-def _framed(
+def _with_coefficients(
     plan: step.Plan, inputs: step.Inputs, at: Block, summary: Summary, merged: Moments | None = None
 ) -> tuple[Moments, Block]:
     """The moments of the whole batch, and `at` with them. `merged` is their value, if known."""
@@ -116,10 +116,10 @@ def _framed(
         else batch
     )
     gap = (batch.shift - shift) + (batch.remainder - remainder)
-    frame = step.batch_frame(plan, inputs, batch, plan.axes)._replace(
+    coeffs = step.batch_coefficients(plan, inputs, batch, plan.axes)._replace(
         shift=summary.mean, remainder=gap
     )
-    return batch, passes.aligned(at._replace(frame=frame, summary=summary))
+    return batch, passes.aligned(at._replace(coeffs=coeffs, summary=summary))
 
 
 def bias_of(layer: Linear) -> Array:

@@ -65,7 +65,7 @@ def run(
     if not (
         marking.value
         and isinstance(plan.activation, Epilogue)
-        and not (plan.bare or is_complex(plan.y_dtype) or inputs.x.size == 0)
+        and not (plan.for_jet or is_complex(plan.y_dtype) or inputs.x.size == 0)
         and is_staged()
     ):
         return dispatch.run(plan, inputs, train, linear)

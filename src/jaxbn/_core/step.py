@@ -16,9 +16,9 @@ from jaxbn._passes import derivatives, merging, remat, sharding
 from jaxbn._passes.epilogue import Epilogue
 from jaxbn._passes.types import (
     Arrays,
-    Frame,
+    Coefficients,
     Moments,
-    Point,
+    Primals,
     Spec,
     real_dtype,
     rounded_to,
@@ -38,7 +38,7 @@ class Plan(NamedTuple):
     activation: Activation  # an Epilogue, unless the passes cannot apply it
     ghost_size: int | None
     implementation: str
-    bare: bool  # see Spec
+    for_jet: bool  # see Spec
     pool: Any = None  # likewise
     is_summed: bool = False  # whether only sums read y, so that the compiler need not write it
 
@@ -76,12 +76,14 @@ def _jitted(function: Callable[..., Any], inline: bool) -> Callable[..., Any]:
 def infer(plan: Plan, inputs: Inputs) -> Array:
     if inputs.x.size == 0:
         return inputs.x.astype(plan.y_dtype)
-    spec = Spec(plan.axes, plan.y_dtype, plan.implementation, False, pool=plan.pool, bare=plan.bare)
-    at = Point(inputs.x, inputs.mask, stored_frame(plan, inputs), inputs.residual)
+    spec = Spec(
+        plan.axes, plan.y_dtype, plan.implementation, False, pool=plan.pool, for_jet=plan.for_jet
+    )
+    at = Primals(inputs.x, inputs.mask, running_coefficients(plan, inputs), inputs.residual)
     return derivatives.normalize(spec, at, plan.activation)
 
 
-def stored_frame(plan: Plan, inputs: Inputs) -> Frame:
+def running_coefficients(plan: Plan, inputs: Inputs) -> Coefficients:
     x, state = inputs.x, inputs.state
     mean, var = (jnp.expand_dims(state[name], plan.axes) for name in ("mean", "var"))
     dtype = working_dtype(x.dtype)
@@ -92,7 +94,7 @@ def stored_frame(plan: Plan, inputs: Inputs) -> Frame:
         rounded = rounded_to(mean, bits=23)
         shift, remainder = jax.lax.optimization_barrier((rounded, mean - rounded))
     inv_std = inverse_std(mean, _add_epsilon(var.astype(real_dtype(dtype)), inputs))
-    return Frame(shift, remainder, inv_std, *_scale_and_bias(inputs.params, x, plan.axes))
+    return Coefficients(shift, remainder, inv_std, *_scale_and_bias(inputs.params, x, plan.axes))
 
 
 def train(plan: Plan, inputs: Inputs) -> tuple[Array, Arrays]:
@@ -155,7 +157,7 @@ def normalize_by_batch(plan: Plan, inputs: Inputs) -> tuple[Array, Moments | Non
     else:
         used = batch = remat.kept(batch or devices.measure(spec, x, mask))
 
-    at = Point(x, mask, batch_frame(plan, inputs, used, axes), residual)
+    at = Primals(x, mask, batch_coefficients(plan, inputs, used, axes), residual)
     y = derivatives.normalize(
         spec._replace(pool=plan.pool), at, plan.activation,
         functools.partial(average, devices, used.size),
@@ -178,17 +180,19 @@ def average(devices: merge.Devices, size: Array, *sums: Array) -> Sequence[Array
     return [total / jnp.maximum(size, 1) for total in devices.sum(*sums)]
 
 
-def batch_frame(plan: Plan, inputs: Inputs, batch: Moments, axes: tuple[int, ...]) -> Frame:
+def batch_coefficients(
+    plan: Plan, inputs: Inputs, batch: Moments, axes: tuple[int, ...]
+) -> Coefficients:
     """`axes` are those that the parameters lack."""
     var = jnp.where(batch.size > 0, batch.var, 1)  # without valid values any variance serves
     inv_std = inverse_std(batch.shift, _add_epsilon(var, inputs))
-    frame = Frame(
+    coeffs = Coefficients(
         batch.shift, batch.remainder, inv_std, *_scale_and_bias(inputs.params, batch.shift, axes)
     )
     if inputs.offset is not None:  # NaN or Inf there still shows
-        idle = 0 * jnp.expand_dims(inputs.offset, axes).astype(frame.bias.dtype)
-        frame = frame._replace(bias=frame.bias + idle)
-    return _renormalize(frame, inputs.renorm, plan, inputs, axes) if inputs.renorm else frame
+        idle = 0 * jnp.expand_dims(inputs.offset, axes).astype(coeffs.bias.dtype)
+        coeffs = coeffs._replace(bias=coeffs.bias + idle)
+    return _renormalize(coeffs, inputs.renorm, plan, inputs, axes) if inputs.renorm else coeffs
 
 
 def per_feature(batch: Moments, axes: tuple[int, ...]) -> Moments:
@@ -203,11 +207,11 @@ def inverse_std(mean: Array, padded_var: Array) -> Array:
 
 
 def _renormalize(
-    frame: Frame, limits: Renorm, plan: Plan, inputs: Inputs, axes: tuple[int, ...]
-) -> Frame:
+    coeffs: Coefficients, limits: Renorm, plan: Plan, inputs: Inputs, axes: tuple[int, ...]
+) -> Coefficients:
     """Renormalization changes only the scale and the bias."""
-    dtype = frame.shift.dtype
-    shift, remainder, inv_std = jax.lax.stop_gradient(frame[:3])
+    dtype = coeffs.shift.dtype
+    shift, remainder, inv_std = jax.lax.stop_gradient(coeffs[:3])
     padded_var = running.renorm_variance(inputs.state, plan.convention, inputs.epsilon)
     unknown = running.is_fresh(inputs.state) | running.is_broken(inputs.state)
     mean, padded_var, unknown = (
@@ -223,7 +227,7 @@ def _renormalize(
         d_max,
     )
     r, d = jnp.where(unknown, 1, r), jnp.where(unknown, 0, d)
-    return frame._replace(scale=frame.scale * r, bias=frame.scale * d + frame.bias)
+    return coeffs._replace(scale=coeffs.scale * r, bias=coeffs.scale * d + coeffs.bias)
 
 
 def _split(array: Any, ghost_size: int) -> Any:

@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 from jaxbn._passes import native, xla
-from jaxbn._passes.types import Point, Spec
+from jaxbn._passes.types import Primals, Spec
 
 
 class Backend(NamedTuple):
@@ -36,7 +36,7 @@ def chosen(name: str) -> Callable[..., Any]:
     """The pass of this name in the backend that a call gets. Only lowering can tell which."""
 
     def run(spec: Spec, *arguments: Any) -> Any:
-        x, mask = arguments[0][:2] if isinstance(arguments[0], Point) else arguments
+        x, mask = arguments[0][:2] if isinstance(arguments[0], Primals) else arguments
         return getattr(_choose(spec, x, mask).passes, name)(spec, *arguments)
 
     return run

@@ -13,8 +13,8 @@ from jaxbn._passes import covariance, sharding, through_z
 from jaxbn._passes.derivatives import Average
 from jaxbn._passes.primitive import Pass
 from jaxbn._passes.products import unmapped, widened
-from jaxbn._passes.through_z import Block, BlockPull, BlockSums, Change, Summary
-from jaxbn._passes.types import Frame, Spec, valid_count
+from jaxbn._passes.through_z import Block, BlockDxTerms, BlockSums, Change, Summary
+from jaxbn._passes.types import Coefficients, Spec, valid_count
 
 _gradient_sums = Pass(
     "block_gradient_sums", through_z.gradient_sums, faster=covariance.gradient_sums,
@@ -28,7 +28,7 @@ _input_gradient = Pass(
     returns=Change,
 )  # fmt: skip
 _read_change = Pass(
-    "block_input_gradient_transposed", through_z.input_gradient_transposed, returns=BlockPull
+    "block_input_gradient_transposed", through_z.input_gradient_transposed, returns=BlockDxTerms
 )
 _input_gradient.transposes_to(_read_change)
 
@@ -37,35 +37,35 @@ def _summary_tangent(spec: Spec, arguments: Any, tangents: Any, found: Summary) 
     """Only the moments need one: higher derivatives go through z, and read nothing else."""
     (x, mask, kernel, _), (dx, _, dkernel, _) = arguments, tangents
     zero, one = jnp.zeros_like(found.mean), jnp.ones_like(found.mean)
-    at = Block(x, mask, kernel, zero, Frame(found.mean, zero, one, one, zero), found)
+    at = Block(x, mask, kernel, zero, Coefficients(found.mean, zero, one, one, zero), found)
     read = _read_change(spec, at, Change(dx, dkernel, None))
     count = jnp.maximum(valid_count(x, mask, spec.axes), 1)
     return read.constant / count, 2 * read.slope / count, *[None] * 5
 
 
 @unmapped
-def _placeholders(spec: Spec, at: Block) -> BlockPull:
+def _placeholders(spec: Spec, at: Block) -> BlockDxTerms:
     """Values that nothing reads: only their tangents matter."""
     zero = jnp.zeros_like(at.offset)
-    return BlockPull(spec.product(at.x, at.kernel), zero, zero, widened(at.kernel), zero)
+    return BlockDxTerms(spec.product(at.x, at.kernel), zero, zero, widened(at.kernel), zero)
 
 
-def _probe_tangent(spec: Spec, arguments: Any, tangents: Any, _: BlockPull) -> Any:
+def _dx_terms_tangent(spec: Spec, arguments: Any, tangents: Any, _: BlockDxTerms) -> Any:
     (at,), (moved,) = arguments, tangents
     change = Change(moved.x, moved.kernel, moved.offset)
     return [None] * 5 if all(part is None for part in change) else _read_change(spec, at, change)
 
 
 def _normalize_tangent(spec: Spec, arguments: Any, tangents: Any, _: Array) -> Array:
-    (at, _), (moved, probed) = arguments, tangents
-    zero, gain = jnp.zeros_like(at.offset), at.frame.gain
-    dbias, dscale = (zero if t is None else t for t in (moved.frame.bias, moved.frame.scale))
-    if probed.dy is None:
+    (at, _), (moved, dx_terms) = arguments, tangents
+    zero, gain = jnp.zeros_like(at.offset), at.coeffs.gain
+    dbias, dscale = (zero if t is None else t for t in (moved.coeffs.bias, moved.coeffs.scale))
+    if dx_terms.dy is None:
         return _spread(spec, at, BlockSums(dbias, dscale, zero, None))
-    kept = probed.kept
+    kept = dx_terms.kept
     if spec.batch_stats:
-        dscale, kept = dscale - gain * probed.slope, kept - gain * probed.constant
-    return probed.dy + _spread(spec, at, BlockSums(dbias, dscale, kept, probed.kernel))
+        dscale, kept = dscale - gain * dx_terms.slope, kept - gain * dx_terms.constant
+    return dx_terms.dy + _spread(spec, at, BlockSums(dbias, dscale, kept, dx_terms.kernel))
 
 
 # The forward pass, which has no derivative of its own.
@@ -80,26 +80,26 @@ summary_of = Pass(
     "block_summary_of", lambda spec, x, mask, kernel, found: found, returns=Summary,
     tangent=_summary_tangent,
 )  # fmt: skip
-_probe = Pass("block_probe", _placeholders, returns=BlockPull, tangent=_probe_tangent)
+_dx_terms = Pass("block_dx_terms", _placeholders, returns=BlockDxTerms, tangent=_dx_terms_tangent)
 _normalize = Pass(
     "block_normalize",
-    lambda spec, at, probed: through_z.normalize(spec, at),
-    faster=lambda spec, at, probed: covariance.normalize_again(spec, at),
+    lambda spec, at, dx_terms: through_z.normalize(spec, at),
+    faster=lambda spec, at, dx_terms: covariance.normalize_again(spec, at),
     tangent=_normalize_tangent,
 )
 
 
 def aligned(at: Block) -> Block:
     """With vectors of one shape and sharding, and all varying over the same devices."""
-    frame = Frame(*(jnp.broadcast_to(vector, at.offset.shape) for vector in at.frame))
-    offset, frame = sharding.align(at.offset, frame)
-    return sharding.vary_alike(at._replace(offset=offset, frame=frame))[0]
+    coeffs = Coefficients(*(jnp.broadcast_to(vector, at.offset.shape) for vector in at.coeffs))
+    offset, coeffs = sharding.align(at.offset, coeffs)
+    return sharding.vary_alike(at._replace(offset=offset, coeffs=coeffs))[0]
 
 
 def normalize(spec: Spec, at: Block, average: Average | None = None) -> Array:
     """y before any residual and activation. `average` is needed for the batch's statistics."""
-    probed = _probe(spec, at)
+    dx_terms = _dx_terms(spec, at)
     if average:
-        _, constant, slope = sharding.align(at.offset, *average(probed.constant, probed.slope))
-        probed = probed._replace(constant=constant, slope=slope)
-    return _normalize(spec, at, probed)
+        _, constant, slope = sharding.align(at.offset, *average(dx_terms.constant, dx_terms.slope))
+        dx_terms = dx_terms._replace(constant=constant, slope=slope)
+    return _normalize(spec, at, dx_terms)

@@ -17,8 +17,8 @@ from jax import Array
 
 from jaxbn._passes import products, through_z, xla
 from jaxbn._passes.products import project, unmapped, widened
-from jaxbn._passes.through_z import Block, BlockPull, BlockSums, Change, Summary, like_kernel
-from jaxbn._passes.types import Point, Spec, valid_count, where
+from jaxbn._passes.through_z import Block, BlockDxTerms, BlockSums, Change, Summary, like_kernel
+from jaxbn._passes.types import Primals, Spec, valid_count, where
 
 # How many times the squared terms of a sum may exceed its square. The variance loses that many
 # roundings of single precision, and the sums of the backward pass the root of it. A trained
@@ -59,25 +59,25 @@ def summarize(spec: Spec, x: Array, mask: Array | None, kernel: Array) -> Summar
 
 @unmapped
 def scale(spec: Spec, at: Block) -> Scaled:
-    frame, dtype, kernel = at.frame, at.x.dtype, widened(at.kernel)
-    summary, gain = at.summary, frame.gain
+    coeffs, dtype, kernel = at.coeffs, at.x.dtype, widened(at.kernel)
+    summary, gain = at.summary, coeffs.gain
     assert summary
-    mean = frame.shift + frame.remainder
-    offset = frame.bias - mean * gain
+    mean = coeffs.shift + coeffs.remainder
+    offset = coeffs.bias - mean * gain
     if not products.rounds_operands(spec, at.x):
         return Scaled((kernel * like_kernel(gain, kernel)).T, offset, summary.is_accurate)
 
     if dtype != kernel.dtype:
         # Far from zero the offset is coarse. A gain that differs by one rounding meets it exactly.
-        far = abs(mean * gain) > 4 * abs(frame.scale) + abs(frame.bias)
+        far = abs(mean * gain) > 4 * abs(coeffs.scale) + abs(coeffs.bias)
         nearest = widened(offset.astype(dtype))
-        gain = jnp.where(far, (frame.bias - nearest) / jnp.where(far, mean, 1), gain)
+        gain = jnp.where(far, (coeffs.bias - nearest) / jnp.where(far, mean, 1), gain)
     scaled = products.as_operand(spec, kernel * like_kernel(gain, kernel), at.x)
     count = jnp.maximum(valid_count(at.x, at.mask, spec.axes), 1)
-    offset = frame.bias - _as_row(jnp.sum(summary.total * widened(scaled), 0), count) / count
-    offset -= frame.remainder * gain
+    offset = coeffs.bias - _as_row(jnp.sum(summary.total * widened(scaled), 0), count) / count
+    offset -= coeffs.remainder * gain
     lost = abs(offset - widened(offset.astype(dtype)))
-    accurate = lost <= abs(frame.scale) / 64 + abs(frame.bias) / 256
+    accurate = lost <= abs(coeffs.scale) / 64 + abs(coeffs.bias) / 256
     excess = gain**2 * (summary.spread - _MOST_IN_OUTPUT * summary.var)
     return Scaled(scaled.T, offset.astype(dtype), jnp.where(accurate, excess, jnp.inf).sum() <= 0)
 
@@ -89,13 +89,13 @@ def normalize(spec: Spec, at: Block, scaled: Scaled) -> Array:
     y = (y + scaled.offset.astype(y.dtype)).astype(at.x.dtype)
     if at.mask is None:
         return y
-    return jnp.where(at.mask | jnp.isfinite(y), y, at.frame.bias.astype(y.dtype))
+    return jnp.where(at.mask | jnp.isfinite(y), y, at.coeffs.bias.astype(y.dtype))
 
 
 @unmapped
 def normalize_again(spec: Spec, at: Block) -> Array:
     """For an activation whose derivative reads its input. That would be as large as z to save."""
-    return xla.normalize(spec, Point(spec.product(at.x, at.kernel), at.mask, at.frame))
+    return xla.normalize(spec, Primals(spec.product(at.x, at.kernel), at.mask, at.coeffs))
 
 
 def gradient_sums(spec: Spec, at: Block, dy: Array) -> BlockSums:
@@ -125,7 +125,7 @@ def _unrounded(spec: Spec, x: Array, in_passes: Any) -> Spec:
 
 @unmapped
 def _sums_by_weights(spec: Spec, at: Block, dy: Array) -> tuple[BlockSums, Array]:
-    frame, kernel, most = at.frame, widened(at.kernel), _MOST_IN_GRADIENT[_arithmetic(spec, at.x)]
+    coeffs, kernel, most = at.coeffs, widened(at.kernel), _MOST_IN_GRADIENT[_arithmetic(spec, at.x)]
     total = jnp.sum(widened(dy), spec.axes, keepdims=True)
     kept = jnp.sum(where(through_z.kept_rows(at), widened(dy)), spec.axes, keepdims=True)
     exact = _unrounded(spec, at.x, products.IN_SIX_PASSES)  # no `cond` guards it on a GPU
@@ -134,45 +134,46 @@ def _sums_by_weights(spec: Spec, at: Block, dy: Array) -> tuple[BlockSums, Array
     def per_channel(terms: Array) -> Array:
         return _as_row(jnp.sum(terms, range(kernel.ndim - 1)), dy)
 
-    weighted = per_channel(kernel * with_dy) - frame.shift * kept
+    weighted = per_channel(kernel * with_dy) - coeffs.shift * kept
     if at.summary and at.mask is None:  # z is constant: all that is left would be rounding
         weighted = jnp.where(at.summary.var == 0, 0, weighted)
-    weighted = (weighted - frame.remainder * kept) * frame.inv_std
+    weighted = (weighted - coeffs.remainder * kept) * coeffs.inv_std
     if at.summary:
         is_accurate = jnp.all(at.summary.terms <= most * at.summary.var)
     else:
-        terms = per_channel((kernel * with_dy) ** 2) + (frame.shift * kept) ** 2
-        is_accurate = jnp.sum(terms * frame.inv_std**2) <= most * jnp.sum(weighted**2)
-    return BlockSums(total, weighted, kept, with_dy * like_kernel(frame.gain, kernel)), is_accurate
+        terms = per_channel((kernel * with_dy) ** 2) + (coeffs.shift * kept) ** 2
+        is_accurate = jnp.sum(terms * coeffs.inv_std**2) <= most * jnp.sum(weighted**2)
+    return BlockSums(total, weighted, kept, with_dy * like_kernel(coeffs.gain, kernel)), is_accurate
 
 
-def input_gradient(spec: Spec, at: Block, pull: BlockPull) -> Change:
+def input_gradient(spec: Spec, at: Block, dx_terms: BlockDxTerms) -> Change:
     cancels = None
     if at.summary and not products.rounds_operands(spec, at.x):
         # One answer for all that a vmap maps, or both branches would run.
         cancels = jnp.any(at.summary.terms > _MOST_IN_GRADIENT[at.x.dtype.name] * at.summary.var)
-    return unmapped(functools.partial(_input_gradient, cancels))(spec, at, pull)
+    return unmapped(functools.partial(_input_gradient, cancels))(spec, at, dx_terms)
 
 
-def _input_gradient(cancels: Array | None, spec: Spec, at: Block, pull: BlockPull) -> Change:
-    frame, dtype, kernel = at.frame, at.x.dtype, widened(at.kernel)
-    scaled = kernel * like_kernel(frame.gain, kernel)
-    rounded, doffset = products.as_operand(spec, scaled, at.x), frame.gain * pull.kept
+def _input_gradient(cancels: Array | None, spec: Spec, at: Block, dx_terms: BlockDxTerms) -> Change:
+    coeffs, dtype, kernel = at.coeffs, at.x.dtype, widened(at.kernel)
+    scaled = kernel * like_kernel(coeffs.gain, kernel)
+    rounded, doffset = products.as_operand(spec, scaled, at.x), coeffs.gain * dx_terms.kept
     if at.mask is None:
-        dx = products.to_input(spec, pull.dy, rounded, at.x)
+        dx = products.to_input(spec, dx_terms.dy, rounded, at.x)
     else:  # nothing is fused, so it must not be rounded yet
-        dx = products.forward(spec, pull.dy, rounded.T)
+        dx = products.forward(spec, dx_terms.dy, rounded.T)
     if not at.summary:
-        return Change(dx.astype(dtype), pull.kernel.astype(dtype), doffset)
+        return Change(dx.astype(dtype), dx_terms.kernel.astype(dtype), doffset)
 
     count = valid_count(at.x, at.mask, spec.axes).squeeze()
     mean, gap, inv_std, kept, constant, slope = (
-        like_kernel(vector, kernel) for vector in (*frame[:3], pull.kept, pull.constant, pull.slope)
+        like_kernel(vector, kernel)
+        for vector in (*coeffs[:3], dx_terms.kept, dx_terms.constant, dx_terms.slope)
     )
     constant -= gap * inv_std * slope
     # A constant z has no line.
     slope = jnp.where(like_kernel(at.summary.var, kernel) == 0, 0, slope)
-    dkernel = pull.kernel + at.summary.cross * inv_std * slope + at.summary.total * constant
+    dkernel = dx_terms.kernel + at.summary.cross * inv_std * slope + at.summary.total * constant
     doffset += count * _as_row(constant, doffset)
 
     # The mean of dy has met the rounded kernel, and must leave by the same values.

@@ -16,11 +16,11 @@ _FLAT_BEYOND = 1e4
 
 
 class Entry(NamedTuple):
-    """An activation that the passes apply themselves. A gate multiplies by its derivative."""
+    """An activation that the passes apply themselves. `backward` multiplies by its derivative."""
 
     function: Callable[..., Array]  # as users pass it
-    gate: Callable[..., Array] | None = None  # (input, change); by default JAX's own
-    gate_by_output: Callable[..., Array] | None = None  # (output, change)
+    backward: Callable[..., Array] | None = None  # (input, change); by default JAX's own
+    backward_by_output: Callable[..., Array] | None = None  # (output, change)
     keywords: Mapping[str, Any] = {}  # that choose this entry; a function's first is its default
     parameter: tuple[str, float] | None = None  # a keyword that takes any number, and its default
     keeps_order: bool = True  # whether it never decreases, so that a max pool may come first
@@ -50,26 +50,28 @@ def _if_between_tangent(top: float, arguments: Any, tangents: Any) -> tuple[Arra
     return _if_between_0_and(top, *arguments), jnp.where(passes, tangents[1], 0)
 
 
-def _leaky_gate(y: Array, change: Array, negative_slope: float) -> Array:
+def _leaky_backward(y: Array, change: Array, negative_slope: float) -> Array:
     # Not `y >= 0`, which the GPU compiler would store from the forward pass.
     return jnp.where(-y <= 0, change, negative_slope * change)
 
 
-_relu_gate, _relu6_gate = (functools.partial(_if_between_0_and, top) for top in (np.inf, 6.0))
+_relu_backward, _relu6_backward = (
+    functools.partial(_if_between_0_and, top) for top in (np.inf, 6.0)
+)
 
 TABLE = {
     "identity": Entry(lambda y: y, lambda y, change: change),
-    "relu": Entry(jax.nn.relu, _relu_gate, _relu_gate),
-    "relu6": Entry(jax.nn.relu6, _relu6_gate, _relu6_gate),
+    "relu": Entry(jax.nn.relu, _relu_backward, _relu_backward),
+    "relu6": Entry(jax.nn.relu6, _relu6_backward, _relu6_backward),
     "leaky_relu": Entry(
-        jax.nn.leaky_relu, _leaky_gate, _leaky_gate, parameter=("negative_slope", 0.01)
+        jax.nn.leaky_relu, _leaky_backward, _leaky_backward, parameter=("negative_slope", 0.01)
     ),
     "silu": Entry(jax.nn.silu, keeps_order=False),
     "gelu": Entry(jax.nn.gelu, keywords={"approximate": True}, keeps_order=False),
     "exact_gelu": Entry(jax.nn.gelu, keywords={"approximate": False}, keeps_order=False),
     "hard_swish": Entry(jax.nn.hard_swish, keeps_order=False),
-    "sigmoid": Entry(jax.nn.sigmoid, gate_by_output=lambda y, change: change * (y * (1 - y))),
-    "tanh": Entry(jnp.tanh, gate_by_output=lambda y, change: change * ((1 - y) * (1 + y))),
+    "sigmoid": Entry(jax.nn.sigmoid, backward_by_output=lambda y, change: change * (y * (1 - y))),
+    "tanh": Entry(jnp.tanh, backward_by_output=lambda y, change: change * ((1 - y) * (1 + y))),
 }
 
 
@@ -99,21 +101,21 @@ class Epilogue(NamedTuple):
     def follows_from_output(self) -> bool:
         """Whether the output tells the derivative. A slope must keep the input's sign for that."""
         entry = TABLE[self.name]
-        return entry.gate_by_output is not None and (not entry.parameter or self.parameter > 0)
+        return entry.backward_by_output is not None and (not entry.parameter or self.parameter > 0)
 
     @property
     def is_costly(self) -> bool:
         """Whether its derivative does more than let a change pass or stop it."""
         return self.name not in ("identity", "relu", "relu6")
 
-    def gate(self, y: Array, change: Array) -> Array:
-        if gate := TABLE[self.name].gate:
-            return gate(y, change, **self._keywords)
+    def backward(self, y: Array, change: Array) -> Array:
+        if backward := TABLE[self.name].backward:
+            return backward(y, change, **self._keywords)
         return jax.jvp(self.__call__, (jnp.clip(y, -_FLAT_BEYOND, _FLAT_BEYOND),), (change,))[1]
 
-    def gate_by_output(self, output: Array, change: Array) -> Array:
-        gate: Any = TABLE[self.name].gate_by_output
-        return gate(output, change, **self._keywords)
+    def backward_by_output(self, output: Array, change: Array) -> Array:
+        backward: Any = TABLE[self.name].backward_by_output
+        return backward(output, change, **self._keywords)
 
     @property
     def _keywords(self) -> dict[str, Any]:

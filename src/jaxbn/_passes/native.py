@@ -17,9 +17,9 @@ import numpy as np
 from jax import Array
 
 from jaxbn._passes.types import (
+    DxTerms,
     Estimate,
-    Point,
-    Pull,
+    Primals,
     Spec,
     Sums,
     values_per_feature,
@@ -160,20 +160,20 @@ def moments(spec: Spec, x: Array, mask: Array | None) -> Estimate:
     return Estimate(*_call("moments", spec, x, mask, [], [_vector(spec, x)] * 3))
 
 
-def normalize(spec: Spec, at: Point) -> Array:
+def normalize(spec: Spec, at: Primals) -> Array:
     y = jax.ShapeDtypeStruct(at.x.shape, spec.y_dtype)
     absent = jnp.zeros_like(at.x, y.dtype, shape=(0,) * y.ndim)
     residual = absent if at.residual is None else at.residual.astype(y.dtype)
-    return _call("normalize", spec, at.x, at.mask, [*at.frame, residual], [y])[0]
+    return _call("normalize", spec, at.x, at.mask, [*at.coeffs, residual], [y])[0]
 
 
-def gradient_sums(spec: Spec, at: Point, dy: Array) -> Sums:
+def gradient_sums(spec: Spec, at: Primals, dy: Array) -> Sums:
     sums = [_vector(spec, at.x)] * 3
-    return Sums(*_call("gradient_sums", spec, at.x, at.mask, [*at.frame, dy], sums))
+    return Sums(*_call("gradient_sums", spec, at.x, at.mask, [*at.coeffs, dy], sums))
 
 
-def input_gradient(spec: Spec, at: Point, pull: Pull) -> Array:
-    return _call("input_gradient", spec, at.x, at.mask, [*at.frame, *pull], [at.x])[0]
+def input_gradient(spec: Spec, at: Primals, dx_terms: DxTerms) -> Array:
+    return _call("input_gradient", spec, at.x, at.mask, [*at.coeffs, *dx_terms], [at.x])[0]
 
 
 def _vector(spec: Spec, x: Array) -> jax.ShapeDtypeStruct:

@@ -55,7 +55,7 @@ class Pass:
         return self._returns(*self._primitive.bind(*leaves, spec=spec, tree=tree))
 
     def transposes_to(self, other: "Pass") -> None:
-        """Declares two passes `(spec, point, operand)` linear, and each the other's transpose."""
+        """Declares two passes `(spec, primals, operand)` linear, and each the other's transpose."""
         ad.primitive_transposes[self._primitive] = functools.partial(self._transpose, other)
         ad.primitive_transposes[other._primitive] = functools.partial(other._transpose, self)
 

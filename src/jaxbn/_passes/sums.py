@@ -52,7 +52,7 @@ def together(spec: Spec, first: Array, second: Array, has_third: bool = False) -
     if not (spec.on_gpu and spec.axes and isinstance(first.size, int)):
         return of(spec, first), of(spec, second)
     terms: Any = first, second
-    # Of two operands, a costly gate would count twice and be written out. Or a third sum may
+    # Of two operands, a costly derivative would count twice and be written out. Or a third sum may
     # take the place of one. But a GPU reads real operands in wider steps.
     if spec.epilogue.is_costly or (has_third and spec.partitioned):
         terms = (jax.lax.complex(first, second),)

@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxbn._passes import products, xla
 from jaxbn._passes.products import unmapped
-from jaxbn._passes.types import Frame, Point, Pull, Spec, Sums, where
+from jaxbn._passes.types import Coefficients, DxTerms, Primals, Spec, Sums, where
 
 
 class Summary(NamedTuple):
@@ -32,8 +32,8 @@ class Block(NamedTuple):
     x: Array
     mask: Array | None
     kernel: Array
-    offset: Array  # added to z. The frame allows for it, so only its tangent is read.
-    frame: Frame  # its shift is the summary's mean, if there is one
+    offset: Array  # added to z. The coefficients allow for it, so only its tangent is read.
+    coeffs: Coefficients  # its shift is the summary's mean, if there is one
     summary: Summary | None
 
 
@@ -54,8 +54,8 @@ class BlockSums(NamedTuple):
     kernel: Array | None  # gain * xᵀdy
 
 
-class BlockPull(NamedTuple):
-    """`Pull`, and the sums of dy that the operands' gradients need."""
+class BlockDxTerms(NamedTuple):
+    """`DxTerms`, and the sums of dy that the operands' gradients need."""
 
     dy: Array
     constant: Array
@@ -81,9 +81,9 @@ def _wide(spec: Spec, x: Array, kernel: Array) -> Array:
     return products.forward(spec, products.widened(x), products.widened(kernel))
 
 
-def _point(spec: Spec, at: Block) -> tuple[Spec, Point]:
+def _primals(spec: Spec, at: Block) -> tuple[Spec, Primals]:
     z = where(kept_rows(at), _wide(spec, kept_x(at), at.kernel), jnp.inf)
-    return spec._replace(y_dtype=z.dtype), Point(z, at.mask, at.frame)
+    return spec._replace(y_dtype=z.dtype), Primals(z, at.mask, at.coeffs)
 
 
 def _unrounded(spec: Spec, x: Array) -> Spec:
@@ -113,45 +113,47 @@ def summarize(spec: Spec, x: Array, mask: Array | None, z: Array, rough: Summary
 
 @unmapped
 def normalize(spec: Spec, at: Block) -> Array:
-    return xla.normalize(spec, Point(products.forward(spec, at.x, at.kernel), at.mask, at.frame))
+    return xla.normalize(spec, Primals(products.forward(spec, at.x, at.kernel), at.mask, at.coeffs))
 
 
 @unmapped
 def gradient_sums(spec: Spec, at: Block, dy: Array) -> BlockSums:
     x, wide_dy, kernel = map(products.widened, (kept_x(at), dy, at.kernel))
-    weights = products.to_kernel(spec, x, wide_dy, kernel) * like_kernel(at.frame.gain, kernel)
-    return BlockSums(*xla.gradient_sums(*_point(spec, at), dy), weights)
+    weights = products.to_kernel(spec, x, wide_dy, kernel) * like_kernel(at.coeffs.gain, kernel)
+    return BlockSums(*xla.gradient_sums(*_primals(spec, at), dy), weights)
 
 
 @unmapped
 def gradient_sums_transposed(spec: Spec, at: Block, factors: BlockSums) -> Array:
-    dy = xla.gradient_sums_transposed(*_point(spec, at), Sums(*factors[:3]))
+    dy = xla.gradient_sums_transposed(*_primals(spec, at), Sums(*factors[:3]))
     if factors.kernel is not None:
-        dy += at.frame.gain * _wide(spec, kept_x(at), factors.kernel)
+        dy += at.coeffs.gain * _wide(spec, kept_x(at), factors.kernel)
     return dy.astype(spec.y_dtype)
 
 
 @unmapped
-def input_gradient(spec: Spec, at: Block, pull: BlockPull) -> Change:
-    (wide, point), x, kernel = _point(spec, at), *map(products.widened, (kept_x(at), at.kernel))
-    dz = xla.input_gradient(wide, point, Pull(*pull[:3]))
-    line = xla.input_gradient(wide, point, Pull(jnp.zeros_like(dz), pull.constant, pull.slope))
+def input_gradient(spec: Spec, at: Block, dx_terms: BlockDxTerms) -> Change:
+    (wide, primals), x, kernel = _primals(spec, at), *map(products.widened, (kept_x(at), at.kernel))
+    dz = xla.input_gradient(wide, primals, DxTerms(*dx_terms[:3]))
+    line = xla.input_gradient(
+        wide, primals, DxTerms(jnp.zeros_like(dz), dx_terms.constant, dx_terms.slope)
+    )
     return Change(
         products.to_input(spec, dz, kernel, x).astype(at.x.dtype),
-        (pull.kernel + products.to_kernel(spec, x, line, kernel)).astype(at.kernel.dtype),
-        at.frame.gain * pull.kept + jnp.sum(line, spec.axes, keepdims=True),
+        (dx_terms.kernel + products.to_kernel(spec, x, line, kernel)).astype(at.kernel.dtype),
+        at.coeffs.gain * dx_terms.kept + jnp.sum(line, spec.axes, keepdims=True),
     )
 
 
 @unmapped
-def input_gradient_transposed(spec: Spec, at: Block, change: Change) -> BlockPull:
-    wide, point = _point(spec, at)
+def input_gradient_transposed(spec: Spec, at: Block, change: Change) -> BlockDxTerms:
+    wide, primals = _primals(spec, at)
     dx, dkernel, doffset = (
         jnp.zeros_like(value) if tangent is None else tangent
         for value, tangent in zip((at.x, at.kernel, at.offset), change, strict=True)
     )
     direct = _wide(spec, where(kept_rows(at), dx), at.kernel)
     whole = direct + _wide(spec, kept_x(at), dkernel) + doffset
-    _, constant, slope = xla.input_gradient_transposed(wide, point, whole)
-    dy = (at.frame.gain * direct).astype(spec.y_dtype)
-    return BlockPull(dy, constant, slope, products.widened(dkernel), at.frame.gain * doffset)
+    _, constant, slope = xla.input_gradient_transposed(wide, primals, whole)
+    dy = (at.coeffs.gain * direct).astype(spec.y_dtype)
+    return BlockDxTerms(dy, constant, slope, products.widened(dkernel), at.coeffs.gain * doffset)

@@ -27,7 +27,7 @@ class Spec(NamedTuple):
     product: Any = None  # how a linear layer multiplies, for the passes that do
     pool: Any = None  # a max pool after the activation, from `pooling`
     mapped: bool = False  # whether such a pass runs under a vmap
-    bare: bool = False  # without custom derivatives or checkpoints, which `jet` cannot pass
+    for_jet: bool = False  # without custom derivatives or checkpoints, which `jet` cannot pass
     # Only lowering knows these.
     platform: str | None = None  # "cpu", "cuda", "rocm", or None for any other
     devices: int | None = None  # over which the compiler may split x
@@ -47,7 +47,7 @@ class Spec(NamedTuple):
         return self.devices != 1
 
 
-class Frame(NamedTuple):
+class Coefficients(NamedTuple):
     """y = ((x - shift) - remainder) * inv_std * scale + bias, with vectors of the rank of x."""
 
     shift: Array
@@ -61,12 +61,12 @@ class Frame(NamedTuple):
         return self.inv_std * self.scale
 
 
-class Point(NamedTuple):
+class Primals(NamedTuple):
     """Where a pass, or its derivative, is taken. All have the rank of x."""
 
     x: Array
     mask: Array | None
-    frame: Frame
+    coeffs: Coefficients
     residual: Array | None = None  # of the shape of x, added before the activation
 
 
@@ -86,7 +86,7 @@ class Sums(NamedTuple):
     kept: Array  # over the values other than NaN or Inf under the mask
 
 
-class Pull(NamedTuple):
+class DxTerms(NamedTuple):
     """What makes dx: dy itself, and a line in the standardized x that the statistics add."""
 
     dy: Array

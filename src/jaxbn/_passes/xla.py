@@ -10,27 +10,27 @@ from jax import Array
 from jaxbn._passes import sums
 from jaxbn._passes.epilogue import IDENTITY
 from jaxbn._passes.moments import moments as moments
-from jaxbn._passes.types import Point, Pull, Spec, Sums, where, working_dtype
+from jaxbn._passes.types import DxTerms, Primals, Spec, Sums, where, working_dtype
 
 
-def normalize(spec: Spec, at: Point) -> Array:
+def normalize(spec: Spec, at: Primals) -> Array:
     return spec.epilogue(_affine(at)).astype(spec.y_dtype)
 
 
-def infer(spec: Spec, at: Point) -> Array:
+def infer(spec: Spec, at: Primals) -> Array:
     """`normalize` with running statistics, in steps that onnxruntime folds into a convolution.
 
     It folds sums and products, but no difference.
     """
     if at.mask is not None:
         return normalize(spec, at)
-    frame = at.frame
+    coeffs = at.coeffs
     steps = (
-        (jax.lax.add, -frame.shift),
-        (jax.lax.mul, frame.gain),
-        (jax.lax.add, frame.bias - frame.remainder * frame.gain),
+        (jax.lax.add, -coeffs.shift),
+        (jax.lax.mul, coeffs.gain),
+        (jax.lax.add, coeffs.bias - coeffs.remainder * coeffs.gain),
     )
-    y = by_channel(at.x.astype(frame.shift.dtype), spec.axes, steps)
+    y = by_channel(at.x.astype(coeffs.shift.dtype), spec.axes, steps)
     y = y if at.residual is None else y + at.residual.astype(y.dtype)
     return spec.epilogue(y).astype(spec.y_dtype)
 
@@ -50,7 +50,7 @@ def by_channel(x: Array, axes: Sequence[int], steps: Sequence[tuple[Any, Array]]
     return x.transpose([order.index(axis) for axis in range(x.ndim)])
 
 
-def gradient_sums(spec: Spec, at: Point, dy: Array) -> Sums:
+def gradient_sums(spec: Spec, at: Primals, dy: Array) -> Sums:
     if not spec.on_cpu:
         return _gradient_sums(spec, at, dy)
     if at.mask is None or spec.partitioned:
@@ -62,90 +62,94 @@ def gradient_sums(spec: Spec, at: Point, dy: Array) -> Sums:
     return jax.lax.cond(is_finite, lambda: found, lambda: _gradient_sums(spec, at, dy))
 
 
-def _gradient_sums(spec: Spec, at: Point, dy: Array) -> Sums:
-    gated = again = _gate(spec, at, dy)
+def _gradient_sums(spec: Spec, at: Primals, dy: Array) -> Sums:
+    d_input = again = _activation_backward(spec, at, dy)
     if not spec.epilogue.is_costly:
-        again = _gate(spec, _afresh(spec, at, copies=2), dy)
-    centered = _center(at._replace(frame=sums.unshared(spec, at.x, at.mask, at.frame)))
+        again = _activation_backward(spec, _afresh(spec, at, copies=2), dy)
+    centered = _center(at._replace(coeffs=sums.unshared(spec, at.x, at.mask, at.coeffs)))
     if at.mask is None and spec.on_gpu:  # a kernel fewer; huge padding would overflow here
-        total, weighted = sums.together(spec, again, gated * (centered * at.frame.inv_std))
+        total, weighted = sums.together(spec, again, d_input * (centered * at.coeffs.inv_std))
         return Sums(total, weighted, total)
-    terms = where(_kept(at), again), gated * centered
+    terms = where(_kept(at), again), d_input * centered
     kept, weighted = sums.together(spec, *terms, has_third=at.mask is not None)
     # Only the bias's gradient waits for this third sum, so a GPU takes it while it makes dx.
-    total = kept if at.mask is None else sums.of(spec, _gate(spec, _afresh(spec, at), dy))
-    return Sums(total, weighted * at.frame.inv_std, kept)
+    total = (
+        kept
+        if at.mask is None
+        else sums.of(spec, _activation_backward(spec, _afresh(spec, at), dy))
+    )
+    return Sums(total, weighted * at.coeffs.inv_std, kept)
 
 
-def gradient_sums_transposed(spec: Spec, at: Point, factors: Sums) -> Array:
+def gradient_sums_transposed(spec: Spec, at: Primals, factors: Sums) -> Array:
     dy = factors.total + factors.weighted * _standardize(at) + where(_kept(at), factors.kept)
-    return _gate(spec, at, dy).astype(spec.y_dtype)
+    return _activation_backward(spec, at, dy).astype(spec.y_dtype)
 
 
-def input_gradient(spec: Spec, at: Point, pull: Pull) -> Array:
+def input_gradient(spec: Spec, at: Primals, dx_terms: DxTerms) -> Array:
     at = _afresh(spec, at)
-    dx = _direct(spec, at, pull.dy)
+    dx = _direct(spec, at, dx_terms.dy)
     if spec.batch_stats:
-        standard = where(at.mask, _center(at)) * at.frame.inv_std  # padding may overflow
-        dx += where(at.mask, standard * pull.slope + pull.constant)
+        standard = where(at.mask, _center(at)) * at.coeffs.inv_std  # padding may overflow
+        dx += where(at.mask, standard * dx_terms.slope + dx_terms.constant)
     return dx.astype(at.x.dtype)
 
 
-def input_gradient_transposed(spec: Spec, at: Point, dx: Array) -> Pull:
-    direct, zero = _direct(spec, at, dx).astype(spec.y_dtype), jnp.zeros_like(at.frame.shift)
+def input_gradient_transposed(spec: Spec, at: Primals, dx: Array) -> DxTerms:
+    direct, zero = _direct(spec, at, dx).astype(spec.y_dtype), jnp.zeros_like(at.coeffs.shift)
     if not spec.batch_stats:
-        return Pull(direct, zero, zero)
+        return DxTerms(direct, zero, zero)
     dx = where(at.mask, dx.astype(zero.dtype))
-    weighted = sums.of(spec, dx * where(at.mask, _center(at))) * at.frame.inv_std
-    return Pull(direct, sums.of(spec, dx), weighted)
+    weighted = sums.of(spec, dx * where(at.mask, _center(at))) * at.coeffs.inv_std
+    return DxTerms(direct, sums.of(spec, dx), weighted)
 
 
-def gate(spec: Spec, at: Point | Array, change: Array) -> Array:
-    """The change of y for one of the activation's input, which is given or made from a point."""
-    if isinstance(at, Point):
-        return _gate(spec, at, change).astype(spec.y_dtype)
+def backward(spec: Spec, at: Primals | Array, change: Array) -> Array:
+    """The change of y for one of the activation's input, which is given or made from the primals."""
+    if isinstance(at, Primals):
+        return _activation_backward(spec, at, change).astype(spec.y_dtype)
     wide = working_dtype(at.dtype)
-    return spec.epilogue.gate(at.astype(wide), change.astype(wide)).astype(spec.y_dtype)
+    return spec.epilogue.backward(at.astype(wide), change.astype(wide)).astype(spec.y_dtype)
 
 
-def gate_by_output(spec: Spec, y: Array, change: Array) -> Array:
-    return spec.epilogue.gate_by_output(y, change)
+def backward_by_output(spec: Spec, y: Array, change: Array) -> Array:
+    return spec.epilogue.backward_by_output(y, change)
 
 
-def _afresh(spec: Spec, at: Point, copies: int = 1) -> Point:
-    """Or the GPU compiler would share the gated dy between its readers, and write it out.
+def _afresh(spec: Spec, at: Primals, copies: int = 1) -> Primals:
+    """Or the GPU compiler would share the activation's cotangent between its readers, and write it out.
 
     It takes barriers of different numbers of `copies` for different values.
     """
     if spec.on_cpu or spec.epilogue == IDENTITY:
         return at
-    bias, *_ = jax.lax.optimization_barrier((at.frame.bias,) * copies)
-    return at._replace(frame=at.frame._replace(bias=bias))
+    bias, *_ = jax.lax.optimization_barrier((at.coeffs.bias,) * copies)
+    return at._replace(coeffs=at.coeffs._replace(bias=bias))
 
 
-def _kept(at: Point) -> Array | None:
+def _kept(at: Primals) -> Array | None:
     """False at NaN or Inf under the mask."""
     return None if at.mask is None else at.mask | jnp.isfinite(at.x)
 
 
-def _center(at: Point) -> Array:
-    shift, remainder = at.frame.shift, at.frame.remainder
+def _center(at: Primals) -> Array:
+    shift, remainder = at.coeffs.shift, at.coeffs.remainder
     return where(_kept(at), (at.x.astype(shift.dtype) - shift) - remainder)
 
 
-def _standardize(at: Point) -> Array:
-    return _center(at) * at.frame.inv_std
+def _standardize(at: Primals) -> Array:
+    return _center(at) * at.coeffs.inv_std
 
 
-def _affine(at: Point) -> Array:
-    y = _center(at) * at.frame.gain + at.frame.bias
+def _affine(at: Primals) -> Array:
+    y = _center(at) * at.coeffs.gain + at.coeffs.bias
     return y if at.residual is None else y + at.residual.astype(y.dtype)
 
 
-def _gate(spec: Spec, at: Point, change: Array) -> Array:
-    return spec.epilogue.gate(_affine(at), change.astype(at.frame.shift.dtype))
+def _activation_backward(spec: Spec, at: Primals, change: Array) -> Array:
+    return spec.epilogue.backward(_affine(at), change.astype(at.coeffs.shift.dtype))
 
 
-def _direct(spec: Spec, at: Point, change: Array) -> Array:
+def _direct(spec: Spec, at: Primals, change: Array) -> Array:
     """How y follows x, or dx follows dy, while the statistics stand still."""
-    return where(_kept(at), _gate(spec, at, change) * at.frame.gain)
+    return where(_kept(at), _activation_backward(spec, at, change) * at.coeffs.gain)

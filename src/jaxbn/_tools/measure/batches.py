@@ -21,14 +21,14 @@ class NeedsTextError(Exception):
     """The model reads a part of the batch that is no array."""
 
 
-class Layout(NamedTuple):
+class Structure(NamedTuple):
     """A pytree without its arrays."""
 
     tree: Any
     others: tuple[Any, ...]  # None in the place of an array
 
     @classmethod
-    def of(cls, value: Any, kinds: Any) -> tuple["Layout", list[Any]]:
+    def of(cls, value: Any, kinds: Any) -> tuple["Structure", list[Any]]:
         """And the leaves of these kinds."""
         leaves, tree = jax.tree.flatten(value)
         others = tuple(None if isinstance(leaf, kinds) else leaf for leaf in leaves)
@@ -38,11 +38,11 @@ class Layout(NamedTuple):
         each = iter(arrays)
         return self.tree.unflatten(next(each) if o is None else o for o in self.others)
 
-    def without_text(self) -> "Layout":
+    def without_text(self) -> "Structure":
         """File names differ in every batch, and would each need a compilation."""
         return self._replace(others=tuple(o if o is None else _Withheld for o in self.others))
 
-    def guarded(self) -> "Layout":
+    def guarded(self) -> "Structure":
         return self._replace(others=tuple(o() if o is _Withheld else o for o in self.others))
 
 
@@ -56,8 +56,8 @@ class _Withheld:
         raise (AttributeError(name) if name.startswith("_") else NeedsTextError)
 
 
-def split(batch: Any) -> tuple[Layout, list[Any]]:
-    return Layout.of(converted(batch), jax.Array | np.ndarray | int | float | complex)
+def split(batch: Any) -> tuple[Structure, list[Any]]:
+    return Structure.of(converted(batch), jax.Array | np.ndarray | int | float | complex)
 
 
 def converted(batch: Any) -> Any:

@@ -14,7 +14,7 @@ from jaxbn._passes.types import is_traced
 from jaxbn._program import graph
 from jaxbn._program.harvest import harvest
 from jaxbn._tools.measure import batches as loader
-from jaxbn._tools.measure import probe, tally
+from jaxbn._tools.measure import observer, tally
 from jaxbn._tools.measure.tally import Tally
 from jaxbn._tools.rewrite import intercept
 from jaxbn._tools.variables import trees
@@ -28,13 +28,13 @@ class Advanced(NamedTuple):
 
 def survey(
     forward: Any, variables: Any, batches: Iterable[Any]
-) -> tuple[dict[trees.Path, Tally], set[probe.Note]]:
+) -> tuple[dict[trees.Path, Tally], set[observer.Note]]:
     """The tally of each layer in its feature shape, and the notes of their calls.
 
     Unless they are traced, the tallies are in float64 on the host, without layers that never ran.
     """
     means = {path: state["mean"] for path, state in trees.layers(variables).items()}
-    notes: set[probe.Note] = set()
+    notes: set[observer.Note] = set()
     table: Any = _table(_compiled(Same(forward)), variables, batches, notes)
     if not is_traced(table):
         table = trees.to_host(table).astype(np.promote_types(table.dtype, np.float64))
@@ -52,24 +52,26 @@ def survey(
     return tallies, notes
 
 
-def _table(visit: Any, variables: Any, batches: Any, notes: set[probe.Note]) -> Array:
-    model, arrays = loader.Layout.of(variables, jax.Array | np.ndarray)
+def _table(visit: Any, variables: Any, batches: Any, notes: set[observer.Note]) -> Array:
+    model, arrays = loader.Structure.of(variables, jax.Array | np.ndarray)
     arrays, needs_text = [*map(jnp.asarray, arrays)], False
 
     def step(arrays: list[Array], batch: Any) -> tuple[list[Array], Array]:
         nonlocal needs_text
-        layout, data = loader.split(batch)
+        structure, data = loader.split(batch)
         try:
-            found = visit(model, layout if needs_text else layout.without_text(), arrays, data)
+            found = visit(
+                model, structure if needs_text else structure.without_text(), arrays, data
+            )
         except loader.NeedsTextError:
-            needs_text, found = True, visit(model, layout, arrays, data)
+            needs_text, found = True, visit(model, structure, arrays, data)
         new, table, seen = found
         notes.update(seen)
         return [new.get(index, array) for index, array in enumerate(arrays)], table
 
     if loader.is_array(batches) and len(batches):
-        layout, data = loader.split(batches[0])
-        if _lacks_batch_axis(visit.trace(model, layout, arrays, data).jaxpr, data[0]):
+        structure, data = loader.split(batches[0])
+        if _lacks_batch_axis(visit.trace(model, structure, arrays, data).jaxpr, data[0]):
             raise ValueError(loader.ONE_ARRAY)
         if is_traced(batches):  # or the program would grow with their number
             return tally.joined(jax.lax.scan(step, arrays, batches)[1])
@@ -91,25 +93,25 @@ def _compiled(key: Any) -> Any:
     forward = key.value
 
     @functools.partial(jax.jit, static_argnums=(0, 1))
-    def visit(model: loader.Layout, layout: loader.Layout, arrays: Any, data: Any) -> Any:
-        variables, batch = model.filled(arrays), layout.guarded().filled(data)
+    def visit(model: loader.Structure, structure: loader.Structure, arrays: Any, data: Any) -> Any:
+        variables, batch = model.filled(arrays), structure.guarded().filled(data)
         means = {(*path, "mean"): state["mean"] for path, state in trees.layers(variables).items()}
         leaves, indices = trees.flat(variables), {id(a): index for index, a in enumerate(arrays)}
 
-        def run(edit: probe.Measure, *own: Array) -> dict[int, Array]:
+        def run(edit: observer.Measure, *own: Array) -> dict[int, Array]:
             with intercept.editing(edit):
                 result = forward(trees.edited(variables, dict(zip(means, own, strict=True))), batch)
             changes = result.changes if isinstance(result, Advanced) else {}
             return {indices[id(leaves[path])]: array for path, array in changes.items()}
 
-        def measured(edit: probe.Measure) -> Any:
+        def measured(edit: observer.Measure) -> Any:
             return harvest(functools.partial(run, edit), list(means.values()), tally.merged)
 
-        advanced, table, notes = measured(probe.Measure())
+        advanced, table, notes = measured(observer.Measure())
         if table is None:
             raise ValueError(trees.NO_LAYER)
-        if outer := {name for note in notes for name in note.axis_names if probe.is_bound(name)}:
-            advanced, table, notes = measured(probe.Measure(frozenset(outer)))
+        if outer := {name for note in notes for name in note.axis_names if observer.is_bound(name)}:
+            advanced, table, notes = measured(observer.Measure(frozenset(outer)))
         return advanced, table, list(notes)
 
     return visit
