@@ -43,18 +43,18 @@ void AskForHugePages([[maybe_unused]] void* output, [[maybe_unused]] int64_t byt
 }
 
 struct Tiling {
-  int64_t fold = 1;  // rows seen as one, so that few features still fill the vectors
+  int64_t fold = 1;  // rows seen as one, so that few channels still fill the vectors
   int64_t rows, width;
   int64_t tile_rows, tile_width, tile_length;
   int64_t row_blocks, width_blocks, length_blocks;
 
   explicit Tiling(const Call& call) {
-    const int64_t to_fill = kMaxLanes / std::gcd<int64_t>(call.features, kMaxLanes);
-    if (call.inner == 1 && !call.mask && call.features < 128 && call.outer >= 32 * to_fill) {
+    const int64_t to_fill = kMaxLanes / std::gcd<int64_t>(call.channels, kMaxLanes);
+    if (call.inner == 1 && !call.mask && call.channels < 128 && call.outer >= 32 * to_fill) {
       fold = to_fill;
     }
     rows = call.outer / fold;
-    width = call.features * fold;
+    width = call.channels * fold;
     tile_length = std::min(call.inner, kTaskValues);
     if (call.inner == 1) {  // whole rows if it can, which the memory delivers fastest
       tile_width = std::min(width, RoundUp(CeilDiv(width, CeilDiv(width, kMaxTileWidth)), 64));
@@ -73,11 +73,11 @@ struct Tiling {
 
   // Sets of partial sums in a group.
   int64_t parts() const { return row_blocks * length_blocks; }
-  // Whether a tile sees all values of its features, and can finish them by itself.
+  // Whether a tile sees all values of its channels, and can finish them by itself.
   bool self_contained() const { return parts() == 1 && fold == 1; }
 };
 
-// One pass, with per-feature values of type T.
+// One pass, with per-channel values of type T.
 template <class T>
 class Sweep {
  public:
@@ -91,7 +91,7 @@ class Sweep {
   }
 
  private:
-  int64_t size() const { return call_.groups * call_.outer * call_.features * call_.inner; }
+  int64_t size() const { return call_.groups * call_.outer * call_.channels * call_.inner; }
   bool reduces() const { return call_.op == Op::kMoments || call_.op == Op::kGradientSums; }
   Type output_type() const { return call_.op == Op::kNormalize ? call_.y_type : call_.x_type; }
   int sum_count() const {
@@ -99,7 +99,7 @@ class Sweep {
   }
 
   T* Result(int index, int64_t group) const {
-    return static_cast<T*>(call_.results[index]) + group * call_.features;
+    return static_cast<T*>(call_.results[index]) + group * call_.channels;
   }
 
   double* Sums(int64_t group, int64_t part, int index) {
@@ -124,8 +124,8 @@ class Sweep {
       if (!vectors[v] || t.fold == 1) continue;
       T* to = &repeated[v * call_.groups * t.width];
       for (int64_t i = 0; i < call_.groups * t.fold; ++i) {
-        const T* from = vectors[v] + i / t.fold * call_.features;
-        std::copy_n(from, call_.features, to + i * call_.features);
+        const T* from = vectors[v] + i / t.fold * call_.channels;
+        std::copy_n(from, call_.channels, to + i * call_.channels);
       }
       vectors[v] = to;
     }
@@ -138,13 +138,13 @@ class Sweep {
     InTasks(call_.groups, sums_.size(), [&](int64_t group) {
       double* totals[kSumCount];
       for (int s = 0; s < sum_count(); ++s) totals[s] = Total(group, s);
-      Finish(group, 0, call_.features, totals);
+      Finish(group, 0, call_.channels, totals);
     });
   }
 
   void ProcessTile(int64_t index, const T* const* vectors) {
     const Tiling& t = tiling_;
-    const int64_t feature = index % t.width_blocks * t.tile_width;
+    const int64_t channel = index % t.width_blocks * t.tile_width;
     const int64_t part = index / t.width_blocks % t.parts();
     const int64_t group = index / t.width_blocks / t.parts();
     const int64_t row = part / t.length_blocks * t.tile_rows;
@@ -160,17 +160,17 @@ class Sweep {
     tile.batch_stats = call_.batch_stats;
     if (call_.mask) tile.mask = call_.mask + (group * call_.outer + row) * call_.inner + start;
     for (int v = 0; v < kVectorCount; ++v) {
-      if (vectors[v]) tile.vectors[v] = vectors[v] + group * t.width + feature;
+      if (vectors[v]) tile.vectors[v] = vectors[v] + group * t.width + channel;
     }
     // On the stack, since threads would fight over neighbouring partial sums.
     alignas(kCacheLine) double sums[kSumCount][kMaxTileWidth];
-    const int64_t features = std::min(t.tile_width, t.width - feature);
+    const int64_t channels = std::min(t.tile_width, t.width - channel);
     for (int s = 0; s < sum_count(); ++s) {
       tile.sums[s] = sums[s];
-      std::fill_n(sums[s], RoundUp(features, kMaxLanes), 0);
+      std::fill_n(sums[s], RoundUp(channels, kMaxLanes), 0);
     }
     const auto process = [&](int64_t first_row, int64_t rows, int64_t width) {
-      const int64_t at = (group * call_.outer * call_.features + feature) * call_.inner +
+      const int64_t at = (group * call_.outer * call_.channels + channel) * call_.inner +
                          first_row * tile.row_stride + start;
       tile.x = Offset(call_.x, at, call_.x_type);
       tile.dy = Offset(call_.dy, at, call_.y_type);
@@ -185,35 +185,35 @@ class Sweep {
                       reinterpret_cast<uintptr_t>(tile.out) % kCacheLine == 0;
       }
       tile.rows = rows;
-      tile.features = std::min(t.tile_width, width - feature);
-      if (tile.features > 0) isa_.process(call_.op, call_.x_type, call_.y_type, tile);
+      tile.channels = std::min(t.tile_width, width - channel);
+      if (tile.channels > 0) isa_.process(call_.op, call_.x_type, call_.y_type, tile);
     };
     process(row, std::min(t.tile_rows, t.rows - row), t.width);
     // What is left after folding is a last, shorter row.
-    if (row + t.tile_rows >= t.rows) process(t.rows, 1, call_.outer % t.fold * call_.features);
-    if (reduces() && t.self_contained()) return Finish(group, feature, features, tile.sums);
+    if (row + t.tile_rows >= t.rows) process(t.rows, 1, call_.outer % t.fold * call_.channels);
+    if (reduces() && t.self_contained()) return Finish(group, channel, channels, tile.sums);
     for (int s = 0; s < sum_count(); ++s) {
-      std::copy_n(sums[s], features, Sums(group, part, s) + feature);
+      std::copy_n(sums[s], channels, Sums(group, part, s) + channel);
     }
   }
 
-  // Adds up a group's partial sums; the result has one entry a feature.
+  // Adds up a group's partial sums; the result has one entry a channel.
   double* Total(int64_t group, int index) {
     double* total = Sums(group, 0, index);
     for (int64_t part = 1; part < tiling_.parts(); ++part) {
       const double* more = Sums(group, part, index);
       for (int64_t i = 0; i < tiling_.width; ++i) total[i] += more[i];
     }
-    for (int64_t at = call_.features; at < tiling_.width; at += call_.features) {
-      for (int64_t i = 0; i < call_.features; ++i) total[i] += total[at + i];
+    for (int64_t at = call_.channels; at < tiling_.width; at += call_.channels) {
+      for (int64_t i = 0; i < call_.channels; ++i) total[i] += total[at + i];
     }
     return total;
   }
 
   void Moments() {
-    const int64_t values = call_.outer * call_.inner, features = call_.features;
+    const int64_t values = call_.outer * call_.inner, channels = call_.channels;
     counts_.assign(call_.groups, values);
-    // The first shift is a valid value, which makes a constant feature exact.
+    // The first shift is a valid value, which makes a constant channel exact.
     for (int64_t group = 0; group < call_.groups; ++group) {
       int64_t first = 0;
       if (call_.mask) {
@@ -222,12 +222,12 @@ class Sweep {
         first = std::find_if(mask, mask + values, [](uint8_t valid) { return valid; }) - mask;
       }
       if (first == values) {
-        std::fill_n(Result(0, group), features, 0);
+        std::fill_n(Result(0, group), channels, 0);
         continue;
       }
       const int64_t row = group * call_.outer + first / call_.inner;
-      const int64_t at = row * features * call_.inner + first % call_.inner;
-      isa_.gather(call_.x_type, Offset(call_.x, at, call_.x_type), call_.inner, features,
+      const int64_t at = row * channels * call_.inner + first % call_.inner;
+      isa_.gather(call_.x_type, Offset(call_.x, at, call_.x_type), call_.inner, channels,
                   Result(0, group));
     }
     call_.vectors[kShift] = call_.results[0];
@@ -235,12 +235,12 @@ class Sweep {
     if (far_shift_) ProcessTiles();
   }
 
-  // Turns the sums of count features, from the first on, into results.
+  // Turns the sums of count channels, from the first on, into results.
   void Finish(int64_t group, int64_t first, int64_t count, double* const* sums) {
     T* results[kSumCount];
     for (int r = 0; r < kSumCount; ++r) results[r] = Result(r, group) + first;
     if (call_.op == Op::kGradientSums) {
-      const T* inv_std = static_cast<const T*>(call_.vectors[kInvStd]) + group * call_.features;
+      const T* inv_std = static_cast<const T*>(call_.vectors[kInvStd]) + group * call_.channels;
       std::copy_n(sums[0], count, results[0]);
       std::transform(sums[1], sums[1] + count, inv_std + first, results[1], std::multiplies<>());
       std::copy_n(sums[call_.mask ? 2 : 0], count, results[2]);
@@ -274,7 +274,7 @@ class Sweep {
 
 void Execute(const Call& given, const ForEach& for_each) {
   Call call = given;
-  if (call.features == 1) {  // a lone feature is one long plane
+  if (call.channels == 1) {  // a lone channel is one long plane
     call.inner *= call.outer;
     call.outer = 1;
   }

@@ -9,11 +9,11 @@
 
 namespace jaxbn {
 
-// x is (groups, outer, features, inner); each group and feature has statistics of its own.
+// x is (groups, outer, channels, inner); each group and channel has statistics of its own.
 struct Call {
   Op op;
   Type x_type, y_type;
-  int64_t groups, outer, features, inner;
+  int64_t groups, outer, channels, inner;
   int activation;  // from FindActivation
   double parameter;
   bool batch_stats;
@@ -21,7 +21,7 @@ struct Call {
   const void* dy;
   const void* residual;               // null, or like y
   const uint8_t* mask;                // null, or (groups, outer, inner)
-  const void* vectors[kVectorCount];  // each (groups, features)
+  const void* vectors[kVectorCount];  // each (groups, channels)
   void* results[kSumCount];           // one array like x, or three vectors
 };
 

@@ -1,6 +1,6 @@
 // The XLA custom calls. They check every buffer before the driver sees it.
 //
-// An empty mask or residual means none. The attribute "layout" is (groups, outer, features, inner).
+// An empty mask or residual means none. The attribute "layout" is (groups, outer, channels, inner).
 #include "xla/ffi/api/ffi.h"
 
 #include <new>
@@ -56,23 +56,23 @@ class Builder {
             layout[2], layout[3],        activation,      given.parameter, given.batch_stats};
     call.x = LikeX(x);
     if (mask.element_count() > 0) {
-      call.mask = static_cast<const uint8_t*>(Data(mask, ffi::PRED, size_ / call.features));
+      call.mask = static_cast<const uint8_t*>(Data(mask, ffi::PRED, size_ / call.channels));
     }
   }
 
   void* LikeX(const In& buffer) { return Data(buffer, x_type_, size_); }
   void* LikeY(const In& buffer) { return Data(buffer, y_type_, size_); }
-  void* PerFeature(const In& buffer) {
-    return Data(buffer, vector_type_, call.groups * call.features);
+  void* PerChannel(const In& buffer) {
+    return Data(buffer, vector_type_, call.groups * call.channels);
   }
 
   void Coefficients(const In& shift, const In& remainder, const In& inv_std, const In& scale,
                     const In& bias) {
-    call.vectors[kShift] = PerFeature(shift);
-    call.vectors[kRemainder] = PerFeature(remainder);
-    call.vectors[kInvStd] = PerFeature(inv_std);
-    call.vectors[kScale] = PerFeature(scale);
-    call.vectors[kBias] = PerFeature(bias);
+    call.vectors[kShift] = PerChannel(shift);
+    call.vectors[kRemainder] = PerChannel(remainder);
+    call.vectors[kInvStd] = PerChannel(inv_std);
+    call.vectors[kScale] = PerChannel(scale);
+    call.vectors[kBias] = PerChannel(bias);
   }
 
   ffi::Error Run(ffi::ThreadPool& pool, std::initializer_list<void*> results) {
@@ -104,7 +104,7 @@ class Builder {
 ffi::Error Moments(ffi::ThreadPool pool, Attributes given, In x, In mask, Out shift, Out remainder,
                    Out var) {
   Builder b(Op::kMoments, given, x, mask, x.element_type());
-  return b.Run(pool, {b.PerFeature(*shift), b.PerFeature(*remainder), b.PerFeature(*var)});
+  return b.Run(pool, {b.PerChannel(*shift), b.PerChannel(*remainder), b.PerChannel(*var)});
 }
 
 ffi::Error Normalize(ffi::ThreadPool pool, Attributes given, In x, In mask, In shift, In remainder,
@@ -121,7 +121,7 @@ ffi::Error GradientSums(ffi::ThreadPool pool, Attributes given, In x, In mask, I
   Builder b(Op::kGradientSums, given, x, mask, dy.element_type());
   b.Coefficients(shift, remainder, inv_std, scale, bias);
   b.call.dy = b.LikeY(dy);
-  return b.Run(pool, {b.PerFeature(*total), b.PerFeature(*weighted), b.PerFeature(*kept)});
+  return b.Run(pool, {b.PerChannel(*total), b.PerChannel(*weighted), b.PerChannel(*kept)});
 }
 
 ffi::Error InputGradient(ffi::ThreadPool pool, Attributes given, In x, In mask, In shift,
@@ -130,8 +130,8 @@ ffi::Error InputGradient(ffi::ThreadPool pool, Attributes given, In x, In mask, 
   Builder b(Op::kInputGradient, given, x, mask, dy.element_type());
   b.Coefficients(shift, remainder, inv_std, scale, bias);
   b.call.dy = b.LikeY(dy);
-  b.call.vectors[kConstant] = b.PerFeature(constant);
-  b.call.vectors[kSlope] = b.PerFeature(slope);
+  b.call.vectors[kConstant] = b.PerChannel(constant);
+  b.call.vectors[kSlope] = b.PerChannel(slope);
   return b.Run(pool, {b.LikeX(*dx)});
 }
 

@@ -1,6 +1,6 @@
 // The arithmetic of the four passes.
 //
-// A pass works on runs: a few equally spaced vectors that share their per-feature values. It has a
+// A pass works on runs: a few equally spaced vectors that share their per-channel values. It has a
 // Begin, a Step for each vector and an End. The run's sums stay in registers until then, and End
 // moves them to doubles, so error does not grow with n.
 #pragma once

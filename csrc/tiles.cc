@@ -19,7 +19,7 @@ template <class P>
 constexpr int kAbreast =
     kBytes == kCacheLine ? 1 : Fewer(4, kCacheLine / (kLanes<typename P::T> * P::kValueBytes));
 
-// A run, with its per-feature values and the place for its sums.
+// A run, with its per-channel values and the place for its sums.
 template <class T>
 struct Column {
   Run run;
@@ -50,7 +50,7 @@ int RowsInRun(const Tile& tile) {
   return StreamsInParts(tile) && row_bytes % 4096 == 0 ? 1 : 8;
 }
 
-// Features last: each lane is a feature, and runs go down the rows. k counts to kAbreast.
+// Channels last: each lane is a channel, and runs go down the rows. k counts to kAbreast.
 template <class P, int... k>
 void WalkRows(const Tile& given, std::integer_sequence<int, k...>) {
   using T = typename P::T;
@@ -59,36 +59,36 @@ void WalkRows(const Tile& given, std::integer_sequence<int, k...>) {
   const P pass{{given, staged}};
   const Tile& tile = pass.tile;
   const int block = RowsInRun<P>(tile);
-  const bool whole_rows = tile.features == tile.row_stride;
+  const bool whole_rows = tile.channels == tile.row_stride;
   const int64_t lead = (tile.prefetch_values / tile.row_stride / block + 1) * block;
   for (int64_t row = 0; row < tile.rows; row += block) {
     const int count = Fewer(block, tile.rows - row);
-    const auto column = [&](int64_t feature, auto lanes, int index) __attribute__((always_inline)) {
+    const auto column = [&](int64_t channel, auto lanes, int index) __attribute__((always_inline)) {
       Column<T> c;
       for (int v = 0; v < P::kVectors; ++v) {
-        c.f[v] = Load(static_cast<const T*>(tile.vectors[v]) + feature, lanes);
+        c.f[v] = Load(static_cast<const T*>(tile.vectors[v]) + channel, lanes);
       }
-      for (int s = 0; s < P::kSums; ++s) c.sums[s] = tile.sums[s] + feature;
-      const int64_t at = row * tile.row_stride + feature;
+      for (int s = 0; s < P::kSums; ++s) c.sums[s] = tile.sums[s] + channel;
+      const int64_t at = row * tile.row_stride + channel;
       // The walk zigzags through a block, which defeats the hardware's prefetcher. So a later
       // block is fetched meanwhile, in address order if it is in one piece.
-      const int64_t ahead = (row + lead) * tile.row_stride + feature * (whole_rows ? block : 1);
+      const int64_t ahead = (row + lead) * tile.row_stride + channel * (whole_rows ? block : 1);
       const int64_t ahead_stride = whole_rows ? kSpan : tile.row_stride;
       c.run = Run{at, tile.row_stride, row, 1, count, ahead, ahead_stride, index};
       return c;
     };
-    int64_t feature = 0;
-    for (; feature + kSpan <= tile.features; feature += kSpan) {
-      Advance(pass, Full{}, column(feature + k * kWidth, Full{}, k)...);
+    int64_t channel = 0;
+    for (; channel + kSpan <= tile.channels; channel += kSpan) {
+      Advance(pass, Full{}, column(channel + k * kWidth, Full{}, k)...);
     }
-    for (; kSpan > kWidth && feature + kWidth <= tile.features; feature += kWidth) {
-      Advance(pass, Full{}, column(feature, Full{}, 0));
+    for (; kSpan > kWidth && channel + kWidth <= tile.channels; channel += kWidth) {
+      Advance(pass, Full{}, column(channel, Full{}, 0));
     }
-    if (const int tail = tile.features - feature) Advance(pass, tail, column(feature, tail, 0));
+    if (const int tail = tile.channels - channel) Advance(pass, tail, column(channel, tail, 0));
   }
 }
 
-// Features first: all lanes are one feature. Runs go along its plane, or down the rows where
+// Channels first: all lanes are one channel. Runs go along its plane, or down the rows where
 // planes are too short to pay for a run's sums.
 template <class P>
 void WalkPlanes(const Tile& given) {
@@ -102,15 +102,15 @@ void WalkPlanes(const Tile& given) {
   const bool down = vectors < Fewer(kMaxRun, tile.rows) && !StreamsInParts(tile);
   const int block = !down ? 1 : P::kSums ? kMaxRun : 4;
   for (int64_t row = 0; row < tile.rows; row += block) {
-    for (int64_t feature = 0; feature < tile.features; ++feature) {
+    for (int64_t channel = 0; channel < tile.channels; ++channel) {
       Column<T> c;
       for (int v = 0; v < P::kVectors; ++v) {
-        c.f[v] = Splat(static_cast<const T*>(tile.vectors[v])[feature]);
+        c.f[v] = Splat(static_cast<const T*>(tile.vectors[v])[channel]);
       }
       double by_lane[kSumCount][kWidth] = {};
       for (int s = 0; s < P::kSums; ++s) c.sums[s] = by_lane[s];
       const auto run = [&](int64_t vector, int64_t along) {
-        const int64_t at = row * tile.row_stride + feature * tile.inner + vector * kWidth;
+        const int64_t at = row * tile.row_stride + channel * tile.inner + vector * kWidth;
         const int64_t mask_at = row * tile.inner + vector * kWidth;
         if (down) {
           const int count = Fewer(block, tile.rows - row);
@@ -129,7 +129,7 @@ void WalkPlanes(const Tile& given) {
       for (int s = 0; s < P::kSums; ++s) {
         double total = 0;
         for (double lane : by_lane[s]) total += lane;
-        tile.sums[s][feature] += total;
+        tile.sums[s][channel] += total;
       }
     }
   }

@@ -8,14 +8,14 @@ namespace jaxbn {
 enum class Op { kMoments, kNormalize, kGradientSums, kInputGradient };
 enum class Type { kF32, kF64, kBF16, kF16 };
 
-// Per-feature vectors. They are float, or double for kF64.
+// Per-channel vectors. They are float, or double for kF64.
 enum Vector { kShift, kRemainder, kInvStd, kScale, kBias, kConstant, kSlope, kVectorCount };
 
 constexpr int kSumCount = 3;
 constexpr int kMaxLanes = 16;
 constexpr int kCacheLine = 64;
 
-// A rectangle of work. Value (row, feature, i) is at row * row_stride + feature * inner + i.
+// A rectangle of work. Value (row, channel, i) is at row * row_stride + channel * inner + i.
 struct Tile {
   const void* x;
   const void* dy;
@@ -24,7 +24,7 @@ struct Tile {
   const uint8_t* mask;  // null, or one byte at row * inner + i
   const void* vectors[kVectorCount];
   double* sums[kSumCount];  // added to; padded to a multiple of kMaxLanes
-  int64_t rows, row_stride, features, inner, length;
+  int64_t rows, row_stride, channels, inner, length;
   int64_t prefetch_values;  // how far ahead
   int activation;           // an index into InstructionSet::activations
   double parameter;         // of the activation
@@ -37,7 +37,7 @@ struct InstructionSet {
   const char* const* activations;  // their names, then null
   // y and dy have type y, which is x or kF32.
   void (*process)(Op op, Type x, Type y, const Tile& tile);
-  // Copies count strided values into a per-feature vector.
+  // Copies count strided values into a per-channel vector.
   void (*gather)(Type type, const void* from, int64_t stride, int64_t count, void* to);
 };
 

@@ -1,4 +1,4 @@
-"""Which stored statistics serve inference best, early and late in training?"""
+"""Which running statistics serve inference best, early and late in training?"""
 
 import jax.numpy as jnp
 from matplotlib.figure import Figure
@@ -9,7 +9,7 @@ from experiments import loop, models, plots, study
 
 RATES = (0.03, 0.1, 0.3, 1.0, 3.0)
 MARKS = (3, 10, 30, 100, 300, 1000, 3000, 10_000)
-# Training reads no stored statistics, so with one seed all of these learn the same weights.
+# Training reads no running statistics, so with one seed all of these learn the same weights.
 NETS = {
     "Flax's average": models.MLP(models.batch_norm(convention="flax")),
     "jaxbn's average": models.MLP(models.batch_norm()),

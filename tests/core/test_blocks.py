@@ -97,9 +97,9 @@ def test_renorm(form):
     operands, dy = problem()
     state = {"mean": normal(12, 8), "var": np.exp(normal(12, 9))}
     z = np.float64(operands["x"]) @ operands["kernel"]
-    stored_std, std = np.sqrt(state["var"] + 1e-5), np.sqrt(z.var((0, 1)) + 1e-5)
-    r = np.clip(std / stored_std, 1 / 1.5, 1.5)
-    d = np.clip((z.mean((0, 1)) - state["mean"]) / stored_std, -0.5, 0.5)
+    running_std, std = np.sqrt(state["var"] + 1e-5), np.sqrt(z.var((0, 1)) + 1e-5)
+    r = np.clip(std / running_std, 1 / 1.5, 1.5)
+    d = np.clip((z.mean((0, 1)) - state["mean"]) / running_std, -0.5, 0.5)
     scale, bias = operands["scale"], operands["bias"]
     expected = blocks.expected(operands | {"scale": scale * r, "bias": scale * d + bias}, dy)
     expected["dscale"] = expected["dscale"] * r + expected["dbias"] * d

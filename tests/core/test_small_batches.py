@@ -52,9 +52,9 @@ def test_renorm_is_the_paper_s(limits, ghost_size, implementation):
         return accuracy.forward_and_backward(layer, *case)
 
     def expected(x, dy, mask):
-        valid, stored_std = x[mask[:, 0]].astype(np.float64), np.sqrt(var + 1e-5)
-        r = np.clip(np.sqrt(valid.var(0) + 1e-5) / stored_std, 1 / limits[0], limits[0])
-        d = np.clip((valid.mean(0) - mean) / stored_std, -limits[1], limits[1])
+        valid, running_std = x[mask[:, 0]].astype(np.float64), np.sqrt(var + 1e-5)
+        r = np.clip(np.sqrt(valid.var(0) + 1e-5) / running_std, 1 / limits[0], limits[0])
+        d = np.clip((valid.mean(0) - mean) / running_std, -limits[1], limits[1])
         scale, bias = case.params["scale"], case.params["bias"]
         plain = oracle.batch_norm(x, dy, scale * r, scale * d + bias, mask=mask)
         return plain.y, plain.dx, plain.dscale * r + plain.dbias * d, plain.dbias

@@ -107,11 +107,11 @@ void Run(Call call, Op op, std::initializer_list<Array*> results) {
 // The name of the first result that is wrong, or null.
 const char* Fault(Call call, Function activation, bool masked, bool with_residual) {
   const Type wide = call.x_type == Type::kF64 ? Type::kF64 : Type::kF32;
-  const int64_t count = call.groups * call.features, size = count * call.outer * call.inner;
+  const int64_t count = call.groups * call.channels, size = count * call.outer * call.inner;
   Array x(call.x_type, size, 3), dy(call.y_type, size), residual(call.y_type, size);
   std::vector<Array> f;
   for (int v = 0; v < kVectorCount; ++v) f.emplace_back(wide, count, v == kShift ? 3 : 1, 0.3);
-  std::vector<uint8_t> mask(size / call.features, 1);
+  std::vector<uint8_t> mask(size / call.channels, 1);
   for (uint8_t& valid : mask) valid = !masked || generator() % 4;
   call.x = x.data();
   call.mask = masked ? mask.data() : nullptr;
@@ -130,8 +130,8 @@ const char* Fault(Call call, Function activation, bool masked, bool with_residua
 
   Values n(count), means(count), vars(count), totals(count), weighteds(count), ys(size), dxs(size);
   for (int64_t i = 0; i < size; ++i) {
-    const int64_t row = i / call.inner / call.features;
-    const int64_t k = row / call.outer * call.features + i / call.inner % call.features;
+    const int64_t row = i / call.inner / call.channels;
+    const int64_t k = row / call.outer * call.channels + i / call.inner % call.channels;
     const bool valid = mask[row * call.inner + i % call.inner];
     const double standard = (x[i] - f[kShift][k] - f[kRemainder][k]) * f[kInvStd][k];
     const double z = standard * f[kScale][k] + f[kBias][k], step = 1e-8;
@@ -173,9 +173,9 @@ int main(int, char** arguments) {
       for (int flags = 0; flags < 8; ++flags, ++cases) {
         Call call{Op::kMoments, type, type == Type::kF64 || generator() % 3 ? type : Type::kF32};
         do {
-          call.groups = 1 + generator() % 3, call.outer = extent(), call.features = extent();
+          call.groups = 1 + generator() % 3, call.outer = extent(), call.channels = extent();
           call.inner = flags & 1 ? extent() : 1;
-        } while (call.groups * call.outer * call.features * call.inner > 20000);
+        } while (call.groups * call.outer * call.channels * call.inner > 20000);
         call.activation = FindActivation(*name);
         call.parameter = kLeak;
         call.batch_stats = generator() % 4;

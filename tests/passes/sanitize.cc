@@ -38,22 +38,22 @@ int ActivationCount() {
   return count;
 }
 
-void RunAllPasses(int64_t groups, int64_t outer, int64_t features, int64_t inner) {
+void RunAllPasses(int64_t groups, int64_t outer, int64_t channels, int64_t inner) {
   const Type x_type = Type(generator() % 4);
   const Type vector_type = x_type == Type::kF64 ? x_type : Type::kF32;
   const Type y_type = generator() % 2 ? x_type : vector_type;
-  const int64_t size = groups * outer * features * inner;
+  const int64_t size = groups * outer * channels * inner;
   std::vector<std::unique_ptr<Buffer>> buffers;
   const auto make = [&](int64_t count, int64_t bytes, int below = 256) {
     return buffers.emplace_back(new Buffer(count, bytes, below))->data;
   };
-  const auto vector = [&] { return make(groups * features, SizeOf(vector_type)); };
+  const auto vector = [&] { return make(groups * channels, SizeOf(vector_type)); };
   for (Op op : {Op::kMoments, Op::kNormalize, Op::kGradientSums, Op::kInputGradient}) {
-    Call call{op, x_type, y_type, groups, outer, features, inner};
+    Call call{op, x_type, y_type, groups, outer, channels, inner};
     call.activation = generator() % ActivationCount();
     call.batch_stats = generator() % 2;
     call.x = make(size, SizeOf(x_type));
-    if (generator() % 2) call.mask = make(size / features, 1, 1 + generator() % 2);
+    if (generator() % 2) call.mask = make(size / channels, 1, 1 + generator() % 2);
     if (op > Op::kNormalize) call.dy = make(size, SizeOf(y_type));
     const int vectors = op == Op::kMoments         ? 0
                         : op == Op::kInputGradient ? kVectorCount
@@ -79,10 +79,10 @@ int main() {
     if (!SelectInstructionSet(name)) continue;
     int shapes = 0;
     while (shapes < 300) {
-      const int64_t groups = 1 + generator() % 3, outer = extent(), features = extent();
+      const int64_t groups = 1 + generator() % 3, outer = extent(), channels = extent();
       const int64_t inner = generator() % 2 ? 1 : extent();
-      if (groups * outer * features * inner > 500000) continue;
-      RunAllPasses(groups, outer, features, inner);
+      if (groups * outer * channels * inner > 500000) continue;
+      RunAllPasses(groups, outer, channels, inner);
       ++shapes;
     }
     for (int repeat = 0; repeat < 3; ++repeat) {  // these stream their output

@@ -36,7 +36,7 @@ def takes(plan: step.Plan, inputs: step.Inputs, layer: Linear, train: bool) -> b
         return False
     if layer.product.is_pointwise:
         return True
-    return not train and _spares_stored_z(plan, inputs, layer)
+    return not train and _spares_z_in_inference(plan, inputs, layer)
 
 
 def forms(plan: step.Plan, inputs: step.Inputs, layer: Linear) -> list[bool]:
@@ -143,7 +143,7 @@ def _infer_tangent(plan: step.Plan, arguments: Any, tangents: Any) -> tuple[Arra
     # convolution rounds it to half precision before its terms cancel.
     is_exact = layer.product.is_pointwise or z.dtype.itemsize > 2
     spares_z = (
-        _spares_stored_z(plan, inputs._replace(x=z), layer)
+        _spares_z_in_inference(plan, inputs._replace(x=z), layer)
         and moving[1].kernel is not None
         and (is_exact or moving[0].params.get("scale") is None)
     )
@@ -153,7 +153,7 @@ def _infer_tangent(plan: step.Plan, arguments: Any, tangents: Any) -> tuple[Arra
     return sparse_jvp(functools.partial(_by_platform, on_cpu, elsewhere, plan), arguments, moving)
 
 
-def _spares_stored_z(plan: step.Plan, inputs: step.Inputs, layer: Linear) -> bool:
+def _spares_z_in_inference(plan: step.Plan, inputs: step.Inputs, layer: Linear) -> bool:
     return (
         inputs.mask is None
         and plan.pool is None

@@ -19,7 +19,7 @@ from jaxbn._passes.types import (
     is_complex,
     is_traced,
     promoted,
-    values_per_feature,
+    values_per_channel,
     working_dtype,
 )
 
@@ -101,25 +101,25 @@ class Call(NamedTuple):
         x_dtype = own_dtype if wide == working_dtype(own_dtype) else wide
         x = x.astype(x_dtype)
         dtype = dtype if dtype == x_dtype else wide
-        features = checks.feature_axes(options.axis, x)
-        axes = tuple(index for index in range(x.ndim) if index not in features)
-        checks.match_features("params", params, x, features)
-        checks.match_features("state", state, x, features)
+        channels = checks.channel_axes(options.axis, x)
+        axes = tuple(index for index in range(x.ndim) if index not in channels)
+        checks.match_channels("params", params, x, channels)
+        checks.match_channels("state", state, x, channels)
         checks.choices(options, x)
-        rules = conventions.lookup(options.convention).for_call(options, x, features)
+        rules = conventions.lookup(options.convention).for_call(options, x, channels)
         rate, epsilon = rules.rate_for(options.momentum), rules.epsilon_for(options.epsilon)
 
         devices, ghost = merge.Devices(), None
         if train is not False:
             devices = checks.devices(options.axis_name, options.axis_index_groups)
             if options.ghost_size and (updating or x.shape[0] % options.ghost_size == 0):
-                ghost = checks.ghost_size(options.ghost_size, x, features, train)
+                ghost = checks.ghost_size(options.ghost_size, x, channels, train)
             if updating:
                 checks.updatable(state, x, cumulative=rate is None)
         # A traced train may well be False, and then one example is fine.
         if train is True and updating and rules.unbiased:
             count = (
-                ghost * values_per_feature(x, axes[1:]) if ghost else values_per_feature(x, axes)
+                ghost * values_per_channel(x, axes[1:]) if ghost else values_per_channel(x, axes)
             )
             checks.several_values(
                 count if ghost else count * devices.size, x, options.convention, ghost
@@ -137,7 +137,7 @@ class Call(NamedTuple):
             isinstance(x, JetTracer),
         )
         state = {key: jax.lax.stop_gradient(v) if is_traced(v) else v for key, v in state.items()}
-        mask, renorm = checks.mask(self.mask, x, features), checks.renorm(options.renorm)
+        mask, renorm = checks.mask(self.mask, x, channels), checks.renorm(options.renorm)
         if residual is not None:
             residual = jnp.broadcast_to(residual.astype(dtype), x.shape)
             if mask is not None:  # NaN or Inf in the padding counts for nothing here too

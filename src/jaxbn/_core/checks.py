@@ -33,7 +33,7 @@ def array(name: str, value: Any) -> Array:
         raise TypeError(f"{name} must be a numeric array, got {type(value).__name__}.") from error
 
 
-def feature_shape(num_features: Any) -> tuple[int, ...]:
+def channel_shape(num_features: Any) -> tuple[int, ...]:
     shape = tuple(num_features) if isinstance(num_features, tuple | list) else (num_features,)
     if not all(is_integer(size) and size > 0 for size in shape):
         raise ValueError(
@@ -42,7 +42,7 @@ def feature_shape(num_features: Any) -> tuple[int, ...]:
     return shape
 
 
-def feature_axes(axis: Any, x: Array) -> tuple[int, ...]:
+def channel_axes(axis: Any, x: Array) -> tuple[int, ...]:
     axes = tuple(axis) if isinstance(axis, Iterable) else (axis,)
     if not all(map(is_integer, axes)):
         raise TypeError(
@@ -51,10 +51,10 @@ def feature_axes(axis: Any, x: Array) -> tuple[int, ...]:
     if not all(-x.ndim <= index < x.ndim for index in axes):
         fix = f"use {-x.ndim} to {x.ndim - 1}" if x.ndim else "give x a feature axis"
         raise ValueError(f"axis={axis} is out of range for x of shape {x.shape}; {fix}.")
-    features = sorted({int(index) % x.ndim for index in axes})
-    if len(features) < len(axes):
+    channels = sorted({int(index) % x.ndim for index in axes})
+    if len(channels) < len(axes):
         raise ValueError(f"axis={axis} names an axis twice; name each feature axis once.")
-    return tuple(features)
+    return tuple(channels)
 
 
 def keys(params: Any, state: Any) -> None:
@@ -83,8 +83,8 @@ def variables(params: Any, state: Any) -> tuple[dict[str, Array], dict[str, Arra
     )
 
 
-def match_features(name: str, tree: Arrays, x: Array, features: tuple[int, ...]) -> None:
-    shape = tuple(x.shape[axis] for axis in features)
+def match_channels(name: str, tree: Arrays, x: Array, channels: tuple[int, ...]) -> None:
+    shape = tuple(x.shape[axis] for axis in channels)
     for key, value in tree.items():
         if value.shape != shape:
             fix = f"set axis to the feature axis, or make {name} with jaxbn.init({shape})"
@@ -99,7 +99,7 @@ def match_features(name: str, tree: Arrays, x: Array, features: tuple[int, ...])
                 fix = f"{each}; {fix}" if x.shape[0] == jax.local_device_count() else each
             raise ValueError(
                 f"{name}[{key!r}] has shape {value.shape}, but x of shape {x.shape} has the "
-                f"feature shape {shape} on axis {features}; {fix}."
+                f"feature shape {shape} on axis {channels}; {fix}."
             )
         if is_complex(value.dtype) and not is_complex(x.dtype):
             raise TypeError(
@@ -177,7 +177,7 @@ def renorm(value: Any) -> Renorm | None:
     return Renorm(scalar("renorm.r_max", value.r_max, 1), scalar("renorm.d_max", value.d_max, 0))
 
 
-def mask(value: Any, x: Array, features: tuple[int, ...]) -> Array | None:
+def mask(value: Any, x: Array, channels: tuple[int, ...]) -> Array | None:
     if value is None:
         return None
     given = array("mask", value)
@@ -186,7 +186,7 @@ def mask(value: Any, x: Array, features: tuple[int, ...]) -> Array | None:
     if given.ndim != x.ndim:
         raise ValueError(
             f"mask has shape {given.shape}, but must have the rank of x, of shape {x.shape}; "
-            f"{_reshaping(given.shape, x.shape, features)}."
+            f"{_reshaping(given.shape, x.shape, channels)}."
         )
     if not broadcasts(given.shape, x.shape):
         raise ValueError(
@@ -226,10 +226,10 @@ def broadcasts(shape: tuple[int, ...], to: tuple[int, ...]) -> bool:
     return len(shape) <= len(to) and all(size in (1, full) for size, full in pairs)
 
 
-def _reshaping(given: tuple[int, ...], full: tuple[int, ...], features: tuple[int, ...]) -> str:
-    """Advice for a mask of the wrong rank. It prefers shapes that mask positions, not features."""
+def _reshaping(given: tuple[int, ...], full: tuple[int, ...], channels: tuple[int, ...]) -> str:
+    """Advice for a mask of the wrong rank. It prefers shapes that mask positions, not channels."""
     sizes = [size for size in given if size != 1]
-    order = sorted(range(len(full)), key=lambda axis: axis in features)
+    order = sorted(range(len(full)), key=lambda axis: axis in channels)
     for axes in itertools.combinations(order, len(sizes)):
         placed = dict(zip(sorted(axes), sizes, strict=True))
         shape = tuple(placed.get(axis, 1) for axis in range(len(full)))
@@ -267,8 +267,8 @@ def devices(axis_name: Any, axis_index_groups: Any) -> Devices:
     return Devices(names, groups)
 
 
-def ghost_size(value: Any, x: Array, features: tuple[int, ...], train: bool | Array) -> int:
-    if 0 in features:
+def ghost_size(value: Any, x: Array, channels: tuple[int, ...], train: bool | Array) -> int:
+    if 0 in channels:
         raise ValueError(
             f"ghost_size={value} splits axis 0, which is a feature axis of x of shape {x.shape}; "
             "put the batch axis first."

@@ -40,11 +40,11 @@ class Convention(NamedTuple):
         value = checks.scalar("momentum", momentum, 0, 1, hint)
         return value if self.momentum_weighs_new else 1 - value
 
-    def for_call(self, options: Options, x: Array, features: tuple[int, ...]) -> "Convention":
+    def for_call(self, options: Options, x: Array, channels: tuple[int, ...]) -> "Convention":
         """Settles the rules that depend on the call."""
         fused = (
             x.ndim in (4, 5)
-            and features in ((1,), (x.ndim - 1,))
+            and channels in ((1,), (x.ndim - 1,))
             and x.dtype.itemsize <= 4
             and (options.renorm, options.ghost_size, options.axis_name) == (None, None, None)
         )

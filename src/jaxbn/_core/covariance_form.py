@@ -56,7 +56,7 @@ def train(
     y = derivatives.activated(spec_of_ending, _plus(z, inputs.residual), y)
     if ending != plan.activation:
         y = derivatives.apply_any(plan.activation, y.astype(offset.dtype), mask).astype(y.dtype)
-    return y, step.next_state(plan, inputs, step.per_feature(batch, plan.axes))
+    return y, step.next_state(plan, inputs, step.per_channel(batch, plan.axes))
 
 
 def _forward(

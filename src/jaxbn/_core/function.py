@@ -27,14 +27,14 @@ def init(
     """Makes the `params` and `state` of a fresh layer.
 
     Args:
-      num_features: the size of the feature axis, or the shape of several.
+      num_features: the size of the channel axis, or the shape of several.
       use_scale: whether `params` has `"scale"`, all ones.
       use_bias: whether `params` has `"bias"`, all zeros.
       dtype: the type of `params`. The state is never below single precision, and its mean is
         complex if this is.
       convention: decides whether `state` has `"count"` beside `"mean"` and `"var"`.
     """
-    shape = checks.feature_shape(num_features)
+    shape = checks.channel_shape(num_features)
     if not jnp.issubdtype(dtype, jnp.inexact):
         raise TypeError(f"dtype must be floating or complex, such as jnp.float32; got {dtype}.")
     params = {}
@@ -78,12 +78,12 @@ def batch_norm(
     ([[-1.0], [1.0]], [2.0], [2.0])
 
     Args:
-      params: `"scale"` and `"bias"`, of the feature shape; either may be absent.
-      state: `"mean"`, `"var"` and perhaps `"count"`, of the feature shape.
+      params: `"scale"` and `"bias"`, of the channel shape; either may be absent.
+      state: `"mean"`, `"var"` and perhaps `"count"`, of the channel shape.
       x: an array of any rank.
       train: whether to use the batch's statistics and update the state, or to use the stored
         ones. May be traced.
-      axis: the feature axis or axes. Statistics are taken over all others.
+      axis: the channel axis or axes. Statistics are taken over all others.
       momentum: in [0, 1] and with the convention's meaning, or `"cumulative"` for the plain
         average of all batches. May be traced. `"default"` is the convention's value, and so is
         None, except under `"torch"`, where None is cumulative as in PyTorch.

@@ -15,14 +15,14 @@ from jaxbn._passes.types import Arrays, Moments, is_complex
 
 
 def is_fresh(state: Arrays) -> Array:
-    """True at features that have seen no batch and were not loaded."""
+    """True at channels that have seen no batch and were not loaded."""
     if "count" not in state:
         return jnp.zeros_like(state["var"], bool)
     return (state["count"] == 0) & _is_initial(state)
 
 
 def is_broken(state: Arrays) -> Array:
-    """True at features that were loaded with values that no data can have."""
+    """True at channels that were loaded with values that no data can have."""
     return ~(jnp.isfinite(state["mean"]) & jnp.isfinite(state["var"]) & (state["var"] >= 0))
 
 
@@ -33,26 +33,26 @@ def renorm_variance(state: Arrays, convention: Convention, epsilon: Any) -> Arra
     return jnp.where(_is_initial(state), 1, padded) if convention.averages_std else padded
 
 
-# One trace serves each number of features.
+# One trace serves each number of channels.
 @functools.partial(jax.jit, static_argnames="convention")
 def update(
     state: Arrays, batch: Moments, convention: Convention, rate: Any, epsilon: Any
 ) -> dict[str, Array]:
-    """The state after one more batch, whose moments have the feature shape.
+    """The state after one more batch, whose moments have the channel shape.
 
     `rate` is the weight that the momentum gives the new value, or None for the plain average.
     """
     batch, given = jax.lax.stop_gradient(batch), state
     state = {name: sharding.shard_like(value, batch.var) for name, value in given.items()}
-    new = _by_feature(functools.partial(_updated, convention, rate, epsilon), (state, batch))
+    new = _by_channel(functools.partial(_updated, convention, rate, epsilon), (state, batch))
     return {name: sharding.shard_like(value, given[name]) for name, value in new.items()}
 
 
-def _by_feature(function: Callable[[Any], Any], vectors: Any) -> Any:
-    """`function(vectors)`, for a function that treats each feature by itself.
+def _by_channel(function: Callable[[Any], Any], vectors: Any) -> Any:
+    """`function(vectors)`, for a function that treats each channel by itself.
 
-    From some 500 features on, XLA's CPU compiler would share the update between threads. Waking
-    one takes longer than updating thousands, so there the features go through in short pieces.
+    From some 500 channels on, XLA's CPU compiler would share the update between threads. Waking
+    one takes longer than updating thousands, so there the channels go through in short pieces.
     """
     first = jax.tree.leaves(vectors)[0]
     medium = first.ndim == 1 and isinstance(first.size, int) and 512 < first.size <= 8192

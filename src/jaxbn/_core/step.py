@@ -25,7 +25,7 @@ from jaxbn._passes.types import (
     working_dtype,
 )
 
-_FEWEST_TO_MERGE = 16  # values of a feature in a ghost batch
+_FEWEST_TO_MERGE = 16  # values of a channel in a ghost batch
 
 
 class Plan(NamedTuple):
@@ -135,7 +135,7 @@ def train_if(plan: Plan, inputs: Inputs, training: Array) -> tuple[Array, Arrays
 
 
 def normalize_by_batch(plan: Plan, inputs: Inputs) -> tuple[Array, Moments | None]:
-    """y, and the moments of the whole batch in the feature shape, unless it is empty."""
+    """y, and the moments of the whole batch in the channel shape, unless it is empty."""
     x, mask, residual, axes, devices = (
         inputs.x,
         inputs.mask,
@@ -148,7 +148,7 @@ def normalize_by_batch(plan: Plan, inputs: Inputs) -> tuple[Array, Moments | Non
     spec = Spec(axes, plan.y_dtype, plan.implementation, batch_stats=True)
     batch = devices.merge(inputs.measured, even=True) if inputs.measured else None
     if plan.ghost_size:
-        # The index of the ghost batch is one more feature axis, and no ghost batch spans devices.
+        # The index of the ghost batch is one more channel axis, and no ghost batch spans devices.
         x, mask, residual = (_split(array, plan.ghost_size) for array in (x, mask, residual))
         whole, spec = spec, spec._replace(axes=tuple(axis + 1 for axis in axes))
         used, axes = remat.kept(derivatives.measure(spec, x, mask)), (0, *spec.axes)
@@ -162,7 +162,7 @@ def normalize_by_batch(plan: Plan, inputs: Inputs) -> tuple[Array, Moments | Non
         spec._replace(pool=plan.pool), at, plan.activation,
         functools.partial(average, devices, used.size),
     )  # fmt: skip
-    return y.reshape(inputs.x.shape) if plan.ghost_size else y, per_feature(batch, plan.axes)
+    return y.reshape(inputs.x.shape) if plan.ghost_size else y, per_channel(batch, plan.axes)
 
 
 def _of_all_ghosts(spec: Spec, devices: merge.Devices, inputs: Inputs, ghosts: Moments) -> Moments:
@@ -195,7 +195,7 @@ def batch_coefficients(
     return _renormalize(coeffs, inputs.renorm, plan, inputs, axes) if inputs.renorm else coeffs
 
 
-def per_feature(batch: Moments, axes: tuple[int, ...]) -> Moments:
+def per_channel(batch: Moments, axes: tuple[int, ...]) -> Moments:
     batch = batch._replace(size=jnp.zeros_like(batch.var) + batch.size)
     return Moments(*(value.squeeze(axes) for value in batch))
 
@@ -217,12 +217,12 @@ def _renormalize(
     mean, padded_var, unknown = (
         jnp.expand_dims(vector, axes) for vector in (inputs.state["mean"], padded_var, unknown)
     )
-    stored_inv_std = jax.lax.rsqrt(padded_var.astype(dtype))
+    running_inv_std = jax.lax.rsqrt(padded_var.astype(dtype))
     wide = max(dtype, mean.dtype, key=lambda kind: kind.itemsize)
     r_max, d_max = (jnp.asarray(limit, dtype) for limit in limits)
-    r = jnp.clip(stored_inv_std / inv_std, 1 / r_max, r_max)
+    r = jnp.clip(running_inv_std / inv_std, 1 / r_max, r_max)
     d = jnp.clip(
-        ((shift.astype(wide) - mean.astype(wide)).astype(dtype) + remainder) * stored_inv_std,
+        ((shift.astype(wide) - mean.astype(wide)).astype(dtype) + remainder) * running_inv_std,
         -d_max,
         d_max,
     )

@@ -30,7 +30,7 @@ class BatchNorm(nn.Module):
     Fields that are not described here are the arguments of `jaxbn.batch_norm`.
 
     Attributes:
-      use_running_average: whether to use the stored statistics. Give it here or in the call.
+      use_running_average: whether to use the running statistics. Give it here or in the call.
       dtype: the type of the output. By default x and the parameters are promoted to one type.
       param_dtype: the type of scale and bias.
       bias_init, scale_init, mean_init, var_init: initializers, `(key, shape, dtype) -> array`.
@@ -97,7 +97,7 @@ def run(
             "apply it to the layer's output."
         )
     x, seen = shared.through(linear, x)
-    shape = tuple(x.shape[axis] for axis in checks.feature_axes(layer.axis, x))
+    shape = tuple(x.shape[axis] for axis in checks.channel_axes(layer.axis, x))
     params = {
         name: layer.param(name, getattr(layer, f"{name}_init"), shape, layer.param_dtype)
         for name in checks.PARAM_KEYS

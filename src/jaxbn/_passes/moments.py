@@ -14,17 +14,17 @@ from jaxbn._passes.types import (
     Moments,
     Spec,
     valid_count,
-    values_per_feature,
+    values_per_channel,
     vector_shape,
     where,
     working_dtype,
 )
 
-_FEW_FEATURES = 128  # whose full table has 100 kB
+_FEW_CHANNELS = 128  # whose full table has 100 kB
 
 
 def moments(spec: Spec, x: Array, mask: Array | None) -> Estimate:
-    if values_per_feature(x, spec.axes) == 1:  # one example of a vmap
+    if values_per_channel(x, spec.axes) == 1:  # one example of a vmap
         shift = where(mask, x.astype(working_dtype(x.dtype)))
         return Estimate(shift, jnp.zeros_like(shift), jnp.zeros_like(shift))
     if not spec.partitioned:
@@ -58,7 +58,7 @@ def _cuts(spec: Spec, x: Array) -> dict[int, int] | None:
         return {axis: n for axis in spec.axes if (n := sharding.shards(x, axis)) > 1}
     # Such a mesh suggests that the batch has only some of the devices.
     has_grid = sum(size > 1 for size in jax.typeof(x).sharding.mesh.shape.values()) > 1
-    hedges = has_grid or math.prod(vector_shape(x, spec.axes)) <= _FEW_FEATURES
+    hedges = has_grid or math.prod(vector_shape(x, spec.axes)) <= _FEW_CHANNELS
     cuts: dict[int, int] = {}
     for axis in spec.axes:
         size, parts = x.shape[axis], math.prod(cuts.values())
@@ -74,7 +74,7 @@ def _cuts(spec: Spec, x: Array) -> dict[int, int] | None:
 
 
 def _by_shards(spec: Spec, x: Array, mask: Array | None, cuts: dict[int, int]) -> Estimate:
-    """Measures each part as if it were one more feature, and merges the parts."""
+    """Measures each part as if it were one more channel, and merges the parts."""
     cut, shape, even = sums.Cut(cuts, spec.axes), vector_shape(x, spec.axes), mask is None
     grid, parts = tuple(cuts.values()), math.prod(cuts.values())
     runs = [x.shape[axis] // math.gcd(x.shape[axis], spec.devices or 1) for axis in spec.axes]

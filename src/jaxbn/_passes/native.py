@@ -22,7 +22,7 @@ from jaxbn._passes.types import (
     Primals,
     Spec,
     Sums,
-    values_per_feature,
+    values_per_channel,
     vector_shape,
     working_dtype,
 )
@@ -34,11 +34,11 @@ _LARGEST_KEPT_BLOCK = 2**25 - 2**16
 
 
 class Layout(NamedTuple):
-    """Which axes of x make up each of the kernel's four. A mask is the same for all features."""
+    """Which axes of x make up each of the kernel's four. A mask is the same for all channels."""
 
     groups: tuple[int, ...]
     outer: tuple[int, ...]
-    features: tuple[int, ...]
+    channels: tuple[int, ...]
     inner: tuple[int, ...]
 
     @property
@@ -151,8 +151,8 @@ def is_faster(spec: Spec, x: Array, mask: Array | None) -> bool:
     if not spec.batch_stats and x.dtype.itemsize > 2:
         return False  # a lone map, which XLA fuses with its neighbours
     layout = _layout(spec, x, mask)
-    # With ghost or vmapped batches of 2 most work is on per-feature vectors, which XLA fuses.
-    has_rows = values_per_feature(x, spec.axes) > (2 if layout.groups else 1)
+    # With ghost or vmapped batches of 2 most work is on per-channel vectors, which XLA fuses.
+    has_rows = values_per_channel(x, spec.axes) > (2 if layout.groups else 1)
     return layout.in_order and has_rows and _is_there()
 
 
@@ -191,7 +191,7 @@ def _call(
     if mask is None:
         mask = jnp.zeros_like(x, bool, shape=(0,))
     else:
-        mask = jnp.broadcast_to(mask, vector_shape(x, layout.features)).transpose(order)
+        mask = jnp.broadcast_to(mask, vector_shape(x, layout.channels)).transpose(order)
     call = jax.ffi.ffi_call(
         f"jaxbn_{name}",
         [jax.ShapeDtypeStruct([r.shape[axis] for axis in order], r.dtype) for r in results],
@@ -213,11 +213,11 @@ def _layout(spec: Spec, x: Array, mask: Array | None) -> Layout:
     reduced = [axis for axis in axes if axis in spec.axes]
     kept = [axis for axis in axes if axis not in spec.axes]
     shared = [axis for axis in kept if mask is None or mask.shape[axis] == 1]
-    # The features are the last unbroken run of axes that share a mask.
-    features = shared[-1:]
-    while features and (before := [a for a in axes if a < features[0]]) and before[-1] in shared:
-        features.insert(0, before[-1])
-    groups = [axis for axis in kept if axis not in features]
-    inner = [axis for axis in reduced if features and axis > features[-1]]
+    # The channels are the last unbroken run of axes that share a mask.
+    channels = shared[-1:]
+    while channels and (before := [a for a in axes if a < channels[0]]) and before[-1] in shared:
+        channels.insert(0, before[-1])
+    groups = [axis for axis in kept if axis not in channels]
+    inner = [axis for axis in reduced if channels and axis > channels[-1]]
     outer = [axis for axis in reduced if axis not in inner]
-    return Layout(tuple(groups), tuple(outer), tuple(features), tuple(inner))
+    return Layout(tuple(groups), tuple(outer), tuple(channels), tuple(inner))

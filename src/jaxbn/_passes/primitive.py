@@ -93,7 +93,7 @@ class Pass:
     def _batch(
         self, axis: Any, leaves: Sequence[Array], dims: Sequence[Any], *, spec: Spec, tree: Any
     ) -> tuple[Any, Any]:
-        """A mapped axis is one more feature axis."""
+        """A mapped axis is one more channel axis."""
         mapped = any(dim is not None for dim in dims)
         if mapped:
             leaves = [

@@ -16,7 +16,7 @@ _STRIDE, _STRIDE_ON_GPU = 16, 32
 
 
 def rough_mean(spec: Spec, x: Array, mask: Array | None, runs: Sequence[int | None]) -> Array:
-    """A value within a few deviations of the mean, and exactly that of a constant feature.
+    """A value within a few deviations of the mean, and exactly that of a constant channel.
 
     `runs` has an entry for each reduced axis: a length that no edge between devices cuts, or None
     if the whole axis is on one device.
@@ -55,7 +55,7 @@ def _by_averaging(x: Array, mask: Array | None, axes: tuple[int, ...]) -> Array:
 def _sample(
     x: Array, mask: Array | None, axes: tuple[int, ...], runs: Sequence[int | None], most: int
 ) -> tuple[Array, Array | None]:
-    """At least one in `most` of each feature's valid values."""
+    """At least one in `most` of each channel's valid values."""
     varying = [axis for axis in axes if mask is not None and mask.shape[axis] != 1]
     choices: list[dict[int, int]] = [{}]  # of strides by axis
     for axis, run in zip(axes, runs, strict=True):

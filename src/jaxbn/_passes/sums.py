@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxbn._passes.types import Spec, values_per_feature, vector_shape
+from jaxbn._passes.types import Spec, values_per_channel, vector_shape
 
 _GROUPS = 128  # of rows, in the first stage of a sum
-_WIDE = 512  # features, which occupy a GPU with so few groups
+_WIDE = 512  # channels, which occupy a GPU with so few groups
 _SMALL = 2**20  # values, whose passes take less time than one more kernel
 
 Join = Callable[..., tuple[Array, ...]]
@@ -67,9 +67,9 @@ def together(spec: Spec, first: Array, second: Array, has_third: bool = False) -
 
 def _better_groups(x: Array, axes: tuple[int, ...]) -> int | None:
     """How many groups of rows a first stage should have, unless the compiler chooses well."""
-    rows = values_per_feature(x, axes)
+    rows = values_per_channel(x, axes)
     if before := _before_last_run(x, axes):
-        return values_per_feature(x, before)
+        return values_per_channel(x, before)
     if 256 <= rows <= 4096 and x.size > _SMALL:
         return rows // _GROUPS  # it would take one, and leave most cores idle
     if x.shape[-1] >= _WIDE and _GROUPS**2 < rows <= 1024 * _GROUPS:
@@ -78,7 +78,7 @@ def _better_groups(x: Array, axes: tuple[int, ...]) -> int | None:
 
 
 def _before_last_run(x: Array, axes: tuple[int, ...]) -> tuple[int, ...]:
-    """The reduced axes that a kept one parts from the last, where features are last too."""
+    """The reduced axes that a kept one parts from the last, where channels are last too."""
     kept = [axis for axis in range(axes[-1]) if axis not in axes and x.shape[axis] != 1]
     is_by_rows = kept and axes[-1] < x.ndim - 1 and isinstance(x.size, int)
     return tuple(axis for axis in axes if is_by_rows and axis < kept[-1] and x.shape[axis] != 1)
@@ -92,7 +92,7 @@ def in_two_stages(
     A group is rows that follow each other. Over any others, a GPU would have one thread loop.
     """
     x, parts = terms[0], {}
-    left = max(groups, values_per_feature(x, _before_last_run(x, axes)))
+    left = max(groups, values_per_channel(x, _before_last_run(x, axes)))
     for axis in axes:
         size = x.shape[axis] if isinstance(x.shape[axis], int) else 1
         parts[axis] = max(count for count in range(1, left + 1) if size % count == 0)
@@ -117,7 +117,7 @@ def unshared(spec: Spec, x: Array, mask: Array | None, vectors: Any) -> Any:
     """The same values, which the compiler takes for others.
 
     On CPU a sum takes in only arithmetic that nothing else uses, and the rest is written out at
-    the size of x. Taking it in pays along rows of features that need no mask or widening.
+    the size of x. Taking it in pays along rows of channels that need no mask or widening.
     """
     in_rows = x.ndim - 1 not in spec.axes and isinstance(x.shape[-1], int) and x.shape[-1] >= 16
     pays = spec.on_cpu and in_rows and mask is None and x.dtype.itemsize >= 4

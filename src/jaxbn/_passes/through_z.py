@@ -27,7 +27,7 @@ class Summary(NamedTuple):
 
 
 class Block(NamedTuple):
-    """Where a block's pass is taken. Without a summary, the statistics are stored ones."""
+    """Where a block's pass is taken. Without a summary, the statistics are running ones."""
 
     x: Array
     mask: Array | None

@@ -79,7 +79,7 @@ class Estimate(NamedTuple):
 
 
 class Sums(NamedTuple):
-    """Per-feature sums of dy, or the factors of a change of y that they transpose to."""
+    """Per-channel sums of dy, or the factors of a change of y that they transpose to."""
 
     total: Array
     weighted: Array  # by the standardized x
@@ -152,18 +152,18 @@ def vector_shape(x: Array, axes: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
 
 
-def values_per_feature(x: Array, axes: tuple[int, ...]) -> int:
+def values_per_channel(x: Array, axes: tuple[int, ...]) -> int:
     return math.prod(x.shape[axis] for axis in axes)
 
 
 def valid_count(x: Array, mask: Array | None, axes: tuple[int, ...]) -> Array:
-    """Valid values per feature, in a shape that broadcasts to a per-feature vector."""
+    """Valid values per channel, in a shape that broadcasts to a per-channel vector."""
     dtype = real_dtype(x.dtype)
     if mask is None:
-        return jnp.full((1,) * x.ndim, values_per_feature(x, axes), dtype)
-    repeats = values_per_feature(x, tuple(axis for axis in axes if mask.shape[axis] == 1))
+        return jnp.full((1,) * x.ndim, values_per_channel(x, axes), dtype)
+    repeats = values_per_channel(x, tuple(axis for axis in axes if mask.shape[axis] == 1))
     # As a float it can share an all-reduce with other sums, but is exact only so far.
-    most = values_per_feature(mask, axes)
+    most = values_per_channel(mask, axes)
     counter = dtype if isinstance(most, int) and most <= 2**24 else np.dtype(np.uint32)
     return jnp.sum(mask, axes, counter, keepdims=True).astype(dtype) * jnp.asarray(repeats, dtype)
 

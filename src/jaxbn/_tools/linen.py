@@ -33,7 +33,7 @@ def swap(forward: Forward, where: Where = None, **options: Any) -> Forward:
 
 
 def freeze(forward: Forward, where: Where = None, *, statistics_only: bool = False) -> Forward:
-    """Returns `forward` with batch-norm layers that use their stored statistics and keep them.
+    """Returns `forward` with batch-norm layers that use their running statistics and keep them.
 
     Args:
       forward, where: as in `swap`.
@@ -62,7 +62,7 @@ def recalibrate(
       method: `"average"` takes the mean of the batches' means and unbiased variances, weighted by
         their sizes (Ioffe and Szegedy, 2015, algorithm 2). `"pooled"` takes the mean and unbiased
         variance of all values.
-      prior: the weight in [0, 1] that the stored mean and variance keep.
+      prior: the weight in [0, 1] that the running mean and variance keep.
     """
     check_forward(forward)
     changes = recalibrated(forward, _checked(variables), batches, method, prior)
@@ -70,7 +70,7 @@ def recalibrate(
 
 
 def diagnose(forward: Forward, variables: Variables, batches: Iterable[Any]) -> Report:
-    """Compares each layer's stored statistics with those of `batches`, of training's size.
+    """Compares each layer's running statistics with those of `batches`, of training's size.
 
     Every layer normalizes by its batch meanwhile, so a fault shows only in the layer that has it.
     """

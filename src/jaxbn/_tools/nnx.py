@@ -59,7 +59,7 @@ def recalibrate(
 
 
 def diagnose(model: Any, batches: Iterable[Any], *, forward: Forward = None) -> Report:
-    """Compares each layer's stored statistics with those of `batches`."""
+    """Compares each layer's running statistics with those of `batches`."""
     return report(_measuring(model, forward), states.of(model), batches)
 
 

@@ -20,7 +20,7 @@ def fold_linear(
       params: the batch norm's `"scale"` and `"bias"`; either may be absent.
       state: its `"mean"` and `"var"`.
       epsilon: its epsilon.
-      kernel_axis: the kernel's axis of output features: -2 with `transpose_kernel=True`.
+      kernel_axis: the kernel's axis of output channels: -2 with `transpose_kernel=True`.
     """
     layer_params, params, state = nn.meta.unbox((layer_params, params, state))
     params, state = checks.variables(params, state)
@@ -32,7 +32,7 @@ def fold_linear(
     kernel = checks.array("layer_params['kernel']", layer_params["kernel"])
     if not jnp.issubdtype(kernel.dtype, jnp.inexact):
         raise TypeError(f"layer_params['kernel'] is {kernel.dtype}; fold before quantizing it.")
-    (axis,) = checks.feature_axes(kernel_axis, kernel)
+    (axis,) = checks.channel_axes(kernel_axis, kernel)
     own_bias = {"bias": layer_params["bias"]} if "bias" in layer_params else {}
     for name, tree in (("layer_params", own_bias), ("params", params), ("state", state)):
         for key, value in tree.items():

@@ -40,8 +40,8 @@ def in_its_place(call: Call, label: str, shift: Array | None) -> Array:
         )
     if CHECKING in edits.value:
         return pairs.marked(call, {}, label=label)
-    y, features = call.x, checks.feature_axes(call.options.axis, call.x)
-    others, dtype = [axis for axis in range(y.ndim) if axis not in features], working_dtype(y.dtype)
+    y, channels = call.x, checks.channel_axes(call.options.axis, call.x)
+    others, dtype = [axis for axis in range(y.ndim) if axis not in channels], working_dtype(y.dtype)
     scale, shift = call.params.get("scale"), call.params.get("bias", shift)
     steps = [
         (step, jnp.expand_dims(vector.astype(dtype), others))

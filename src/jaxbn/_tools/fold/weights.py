@@ -1,6 +1,6 @@
 """Computes the merged weights of a proved pair, and checks that pair by itself.
 
-To find which feature of the norm each weight belongs to, arrays of indices take the same moves as
+To find which channel of the norm each weight belongs to, arrays of indices take the same moves as
 the values do.
 """
 
@@ -32,7 +32,7 @@ def merged(pair: Pair, links: list[Link], arrays: Arrays) -> tuple[Arrays, np.nd
     if any(map(_rounds_to_half, links)):
         return _scale_and_bias(pair, links, arrays, gain, offset), None
     calls = [(link, turn) for link in links for turn in turns(link)]
-    kernel_ids, bias_ids = _features(pair, calls, arrays)
+    kernel_ids, bias_ids = _channel_of_each(pair, calls, arrays)
     new = {pair.kernel: wide(arrays[pair.kernel]) * gain.ravel()[kernel_ids]}
     shift: Any = None
     if pair.bias is None:
@@ -102,8 +102,8 @@ def _to_norm(link: Link, output: np.ndarray, turn: Turn, bias: Any = 0) -> np.nd
     return at(link.norm.operands[1], output, turn)
 
 
-def _features(pair: Pair, calls: list[tuple[Link, Turn]], arrays: Arrays) -> list[Any]:
-    """The norm's feature for each value of the kernel and of the bias."""
+def _channel_of_each(pair: Pair, calls: list[tuple[Link, Turn]], arrays: Arrays) -> list[Any]:
+    """The norm's channel for each value of the kernel and of the bias."""
     tables = {path: np.full(arrays[path].size, -1) for path in (pair.kernel, pair.bias) if path}
     for link, turn in calls:
         ids, *others = (indices(vector, turn) for vector in link.norm.operands[2:])

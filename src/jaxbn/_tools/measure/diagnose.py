@@ -36,11 +36,11 @@ class LayerReport:
 
     Attributes:
       path: the layer's names, from the model's root.
-      features: their number.
+      features: the number of channels.
       values_per_feature: how many values one normalization sees, on average.
-      mean_gap: the distance from the stored mean to the data's, in deviations (root mean square).
-      std_ratio: the factor between the stored deviation and the data's; 1 is a match.
-      dead, non_finite, never_updated: numbers of features.
+      mean_gap: the distance from the running mean to the data's, in deviations (root mean square).
+      std_ratio: the factor between the running deviation and the data's; 1 is a match.
+      dead, non_finite, never_updated: numbers of channels.
       problems: the name of each finding, with its advice.
     """
 
@@ -56,7 +56,7 @@ class LayerReport:
 
     @property
     def healthy(self) -> bool:
-        """Dead features are only a remark, unless all are: good trained models have some."""
+        """Dead channels are only a remark, unless all are: good trained models have some."""
         return not self.problems.keys() - {"dead"} and self.dead < self.features
 
 
@@ -142,11 +142,11 @@ def _examine(path: trees.Path, state: dict[str, np.ndarray], seen: Tally | None)
         return LayerReport(path, features, 0.0, math.nan, math.nan, 0, 0, 0, problems)
     mean, var, epsilon = state["mean"].astype(complex), state["var"].astype(float), seen.epsilon
     pooled = np.where(seen.size > 1, seen.pooled_var, np.nan)
-    stored_std, pooled_std = np.sqrt(var + epsilon), np.sqrt(pooled + epsilon)
+    running_std, pooled_std = np.sqrt(var + epsilon), np.sqrt(pooled + epsilon)
     batch_std = np.where(seen.average_size > 0, np.sqrt(seen.average_var + epsilon), pooled_std)
-    mean_gaps = np.abs(seen.mean - mean) / np.maximum(stored_std, batch_std)
+    mean_gaps = np.abs(seen.mean - mean) / np.maximum(running_std, batch_std)
     # Either estimate is a fair thing to have stored.
-    std_gaps = np.minimum(*(np.abs(np.log(stored_std / std)) for std in (batch_std, pooled_std)))
+    std_gaps = np.minimum(*(np.abs(np.log(running_std / std)) for std in (batch_std, pooled_std)))
     noise = 1 / np.sqrt(np.maximum(seen.size, 1))
 
     def is_far(gaps: np.ndarray) -> bool:
@@ -154,9 +154,9 @@ def _examine(path: trees.Path, state: dict[str, np.ndarray], seen: Tally | None)
         return bool(beyond_worst or _typical(gaps) > _TYPICAL_GAP + 2 * _typical(noise))
 
     non_finite = (
-        ~np.isfinite(mean) | ~np.isfinite(stored_std) | (seen.spoiled + seen.bad_params > 0)
+        ~np.isfinite(mean) | ~np.isfinite(running_std) | (seen.spoiled + seen.bad_params > 0)
     )
-    # One feature may well be trained to these values, and a whole layer too if the data has them.
+    # One channel may well be trained to these values, and a whole layer too if the data has them.
     never_updated = (
         ((mean == 0) & (var == 1)).all(-1, keepdims=True)
         & (state["count"] == 0 if "count" in state else (mean_gaps + std_gaps > 4 * noise).any())

@@ -10,7 +10,7 @@ from jax import Array
 from jaxbn._core import checks, step
 from jaxbn._core.call import Call
 from jaxbn._passes import sharding
-from jaxbn._passes.types import Moments, values_per_feature, working_dtype
+from jaxbn._passes.types import Moments, values_per_channel, working_dtype
 from jaxbn._program import harvest
 from jaxbn._tools.measure.tally import Tally
 
@@ -21,7 +21,7 @@ class Note:
     """What a call's trace shows."""
 
     frozen: bool
-    has_variance: bool  # whether a feature has two values or more
+    has_variance: bool  # whether a channel has two values or more
     axis_names: tuple[Any, ...]
 
 
@@ -56,7 +56,7 @@ class Measure:
             first, place = devices.is_first(), places.min()
             is_new = first | (place != devices.sum(jnp.where(first, place, 0))[0])
             table = jnp.where(is_new, table, 0)
-        count = values_per_feature(inputs.x, plan.axes) * devices.size
+        count = values_per_channel(inputs.x, plan.axes) * devices.size
         whole = batch.var if batch and not devices.groups else places
         note = Note(call.frozen, count > 1, devices.names)
         return harvest.sow(y, harvest.Rows(places, table), whole, note)

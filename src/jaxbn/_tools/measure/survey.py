@@ -29,7 +29,7 @@ class Advanced(NamedTuple):
 def survey(
     forward: Any, variables: Any, batches: Iterable[Any]
 ) -> tuple[dict[trees.Path, Tally], set[observer.Note]]:
-    """The tally of each layer in its feature shape, and the notes of their calls.
+    """The tally of each layer in its channel shape, and the notes of their calls.
 
     Unless they are traced, the tallies are in float64 on the host, without layers that never ran.
     """

@@ -1,4 +1,4 @@
-"""What is known of each feature after some batches. Two tallies merge into one."""
+"""What is known of each channel after some batches. Two tallies merge into one."""
 
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ from jaxbn._program.harvest import NOWHERE, Rows
 
 
 class Tally(NamedTuple):
-    """Each field has an entry for each feature. As a table, the fields are its columns."""
+    """Each field has an entry for each channel. As a table, the fields are its columns."""
 
     # These add up.
     calls: Any
@@ -53,7 +53,7 @@ class Tally(NamedTuple):
 
 
 def merged(rows: Rows, count: int) -> Array:
-    """The table of `count` features, from any number of rows for each."""
+    """The table of `count` channels, from any number of rows for each."""
     at, parts = jnp.where(rows.places == NOWHERE, count, rows.places), Tally.of(rows.values)
 
     def totals(*columns: Array, join: Any = jax.ops.segment_sum) -> Array:
@@ -63,7 +63,7 @@ def merged(rows: Rows, count: int) -> Array:
         return sizes / jnp.maximum(total[at], 1)
 
     *sums, size, average_size = totals(*parts[:5])
-    # Gaps from one of a feature's own means keep the digits that large means would lose.
+    # Gaps from one of a channel's own means keep the digits that large means would lose.
     last = jax.ops.segment_max(jnp.where(parts.size > 0, jnp.arange(len(at)), -1), at, count)
     shift = jnp.where(last < 0, 0, parts.shift[last.clip(0)])
     gaps = jnp.where(parts.size > 0, (parts.shift - shift[at]) + parts.remainder, 0)

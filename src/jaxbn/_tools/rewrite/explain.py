@@ -130,7 +130,7 @@ def _path(keys: Any) -> trees.Path:
 
 
 def _rows(names: dict[int, str], found: list[Fused]) -> Iterator[Row]:
-    known = [names.get(id(_stored_mean(fused.marked).array)) for fused in found]
+    known = [names.get(id(_running_mean(fused.marked).array)) for fused in found]
     for number, (name, fused) in enumerate(zip(known, found, strict=True), 1):
         kind = f"{fused.x.aval.dtype}[{','.join(map(str, fused.x.shape))}]"
         reasons = tuple(filter(None, (_why_not_before(fused), _why_not_after(fused))))
@@ -141,13 +141,13 @@ def _rows(names: dict[int, str], found: list[Fused]) -> Iterator[Row]:
         yield from (Row(name, "", (), (_UNSEEN,)) for name in unseen)
 
 
-def _stored_mean(step: Any) -> Node:
+def _running_mean(step: Any) -> Node:
     """Its source, through calls, slices, casts and earlier calls of a shared layer."""
     mean = step.equation.params["layer"].tree.unflatten(step.operands).inputs.state["mean"]
     source = patterns.way_back(
         mean, lambda node: node.primitive is not marker.primitive and len(node.operands) == 1
     )[-1]
-    return _stored_mean(source.step) if source.primitive is marker.primitive else source
+    return _running_mean(source.step) if source.primitive is marker.primitive else source
 
 
 def _parts(fused: Fused) -> Iterator[str]:
