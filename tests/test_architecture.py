@@ -3,6 +3,8 @@
 import dataclasses
 import inspect
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -21,6 +23,63 @@ def test_imports_run_one_way(layer):
     assert text
     assert imported <= set(LAYERS[: LAYERS.index(layer) + 1])
     assert not re.search(r"\b(jax|flax)(\.\w+)*\._[a-z]", text)
+
+
+def files_with(pattern):
+    texts = {file.relative_to(SOURCE).as_posix(): file.read_text() for file in SOURCE.rglob("*.py")}
+    return {name for name, text in texts.items() if re.search(pattern, text, re.M)}
+
+
+ONLY_IN = {
+    "JAX's lowering context": (r"module_context|lowering_parameters", {"_passes/primitive.py"}),
+    "the devices of this process": (
+        r"jax\.(local_)?devices\(|default_backend",
+        {"_passes/primitive.py", "_passes/native.py"},
+    ),
+    "the CPU kernel": (r"ctypes|jax\.ffi", {"_passes/native.py"}),
+    "the table's backends": (
+        r"_passes import .*\bnative\b|_passes\.native",
+        {"_passes/backends.py", "__init__.py"},
+    ),
+    "environment variables": (r"os\.environ", {"_passes/native.py"}),
+    "new primitives": (
+        r"Primitive\(f?\"",
+        {"_passes/primitive.py", "_core/marker.py", "_program/harvest.py"},
+    ),
+    "linen's interceptors": (r"intercept_methods\(", {"_tools/rewrite/intercept.py"}),
+    "bytecode": (r"__code__|co_names|__globals__", {"_tools/rewrite/intercept.py"}),
+    "global settings": (r"config\.update", set()),
+    "host callbacks and locks": (r"(debug\.|io_|pure_)callback|threading", set()),
+    "changes of class": (r"__class__", set()),
+    "PyTorch and Keras": (r"^\s*(import|from) (torch|keras|tensorflow)", set()),
+}
+
+
+@pytest.mark.parametrize("what", ONLY_IN)
+def test_only_these_files_touch(what):
+    pattern, files = ONLY_IN[what]
+    assert files_with(pattern) == files
+
+
+def test_below_the_layers_nothing_imports_flax():
+    folders = {name.split("/")[0] for name in files_with(r"^\s*(import|from) flax")}
+    assert folders == {"_layers", "_tools", "nnx.py"}
+
+
+def test_the_import_starts_no_backend_changes_no_setting_and_leaves_out_nnx():
+    program = (
+        "import sys, jax, flax.linen, optax; before = dict(jax.config.values); import jaxbn; "
+        "assert before.items() <= jax.config.values.items(); assert 'flax.nnx' not in sys.modules; "
+        "jax.config.update('jax_num_cpu_devices', 7); assert jax.device_count('cpu') == 7"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_the_design_page_names_every_file():
+    page = (Path(__file__).parents[1] / "docs/internals.md").read_text()
+    parts = {part for folder in LAYERS for part in (SOURCE / folder).iterdir()}
+    names = {part.stem for part in parts if part.stem[0] != "_"}
+    assert names <= set(re.findall(r"`(\w+)/?`", page))
 
 
 def defaults(function):
