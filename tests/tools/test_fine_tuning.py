@@ -287,4 +287,4 @@ def test_a_penalty_adds_half_precision_in_single():
     variables = nn.BatchNorm(False, param_dtype="bfloat16").init(
         jax.random.key(0), np.ones((2, 257))
     )
-    assert jaxbn.penalty(variables, scale=abs) == 257
+    assert float(jaxbn.penalty(variables, scale=abs)) == 257
