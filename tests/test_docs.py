@@ -1,6 +1,8 @@
 """Runs the examples. The Python blocks of a page make one program."""
 
 import doctest
+import inspect
+import operator
 import re
 from pathlib import Path
 
@@ -31,14 +33,41 @@ def test_page(page, request, tmp_path, monkeypatch):
     assert_finite({name: names.get(name) for name in ("y", "state", "updates", "variables")})
 
 
-@pytest.mark.parametrize(
-    "public", [jaxbn.batch_norm, jaxbn.BatchNorm, jaxbn.merge, jaxbn.fuse, jaxbn.explain]
+NNX_NAMES = re.findall(r"`(nnx\.\w+)`", (ROOT / "docs/reference.md").read_text().split("\n## ")[1])
+
+
+@pytest.fixture(
+    params=[
+        *(
+            pytest.param(n, marks=[pytest.mark.kernel] * (n == "load_kernel"))
+            for n in jaxbn.__all__
+        ),
+        *(pytest.param(name, marks=pytest.mark.nnx) for name in NNX_NAMES),
+    ]
 )
-def test_docstring(public):
+def public(request):
+    if request.param in NNX_NAMES:
+        request.getfixturevalue("nnx")
+    return operator.attrgetter(request.param)(jaxbn)
+
+
+def test_each_public_name_has_an_example_that_runs(public):
     test = doctest.DocTestParser().get_doctest(public.__doc__, {}, public.__name__, None, 0)
     results = doctest.DocTestRunner().run(test)
     assert results.attempted
     assert not results.failed
+
+
+def test_each_public_name_documents_each_argument(public):
+    for each in (public, vars(public).get("__call__")):
+        if each:
+            labels = " ".join(re.findall(r"^ +([\w*, ]+): ", each.__doc__, re.M))
+            arguments = inspect.signature(vars(each).get("__init__", each)).parameters.keys() - {
+                "self",
+                "parent",
+                "name",
+            }
+            assert arguments <= set(re.findall(r"\w+", labels))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -26,6 +26,11 @@ def init(
 ) -> tuple[dict[str, Array], dict[str, Array]]:
     """Makes the `params` and `state` of a fresh layer.
 
+    >>> import jaxbn
+    >>> params, state = jaxbn.init(2)
+    >>> params["scale"].tolist(), list(state)
+    ([1.0, 1.0], ['mean', 'var', 'count'])
+
     Args:
       num_features: the size of the channel axis, or the shape of several.
       use_scale: whether `params` has `"scale"`, all ones.

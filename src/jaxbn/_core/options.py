@@ -15,6 +15,13 @@ Momentum = ArrayLike | Literal["default", "cumulative"] | None
 class Renorm(NamedTuple):
     """The limits of Batch Renormalization (Ioffe, 2017). Both may be traced.
 
+    >>> import jax.numpy as jnp, jaxbn
+    >>> params, state = jaxbn.init(1, convention="flax")  # a running mean of 0 and variance of 1
+    >>> x, limits = jnp.array([[1.0], [3.0]]), jaxbn.Renorm(r_max=1.0, d_max=1.0)
+    >>> y, _ = jaxbn.batch_norm(params, state, x, True, convention="flax", renorm=limits)
+    >>> y.round().tolist()
+    [[0.0], [2.0]]
+
     Attributes:
       r_max: the correction of the deviation is clipped to `[1 / r_max, r_max]`.
       d_max: the correction of the mean is clipped to `[-d_max, d_max]`.

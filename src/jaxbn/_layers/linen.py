@@ -20,6 +20,8 @@ from jaxbn._passes.types import Arrays, promoted, real_dtype, working_dtype
 class BatchNorm(nn.Module):
     """Batch normalization, with the fields of `flax.linen.BatchNorm` and a few more.
 
+    With `convention="flax"` it is a drop-in replacement, with the same variables.
+
     >>> import jax, jax.numpy as jnp, jaxbn
     >>> layer, x = jaxbn.BatchNorm(use_running_average=False), jnp.array([[1.0], [3.0]])
     >>> variables = layer.init(jax.random.key(0), x)
@@ -27,14 +29,33 @@ class BatchNorm(nn.Module):
     >>> updates["batch_stats"]["mean"].tolist()
     [2.0]
 
-    Fields that are not described here are the arguments of `jaxbn.batch_norm`.
-
     Attributes:
-      use_running_average: whether to use the running statistics. Give it here or in the call.
-      dtype: the type of the output. By default x and the parameters are promoted to one type.
+      use_running_average: True for inference with the running statistics, False for training. Give
+        it here or in the call.
+      axis: the channel axis or axes: -1 for NHWC, 1 for NCHW.
+      momentum: of the running statistics, in [0, 1], or `"cumulative"`. By default 0.99 is the
+        weight of the old value.
+      epsilon: added to the variance. By default it is 1e-5.
+      dtype: the type of the output, as for mixed precision. By default x and the parameters are
+        promoted to one type. Statistics are never below float32.
       param_dtype: the type of scale and bias.
-      bias_init, scale_init, mean_init, var_init: initializers, `(key, shape, dtype) -> array`.
-      use_fast_variance, force_float32_reductions: accepted, and without effect.
+      use_bias: whether it has a learned bias (beta).
+      use_scale: whether it has a learned scale (gamma).
+      bias_init: the initializer of the bias, `(key, shape, dtype) -> array`.
+      scale_init: that of the scale.
+      axis_name: the `pmap`, `vmap` or `shard_map` axes to synchronize over, as PyTorch's
+        SyncBatchNorm does.
+      axis_index_groups: lists of indices on those axes; each list holds a batch of its own.
+      use_fast_variance: accepted, and without effect: the variance is always stable.
+      force_float32_reductions: accepted, and without effect.
+      convention: whose defaults and running average to follow: `"unbiased"`, `"flax"`, `"keras"`,
+        `"tf_keras"`, `"keras2"` or `"torch"`.
+      mean_init: the initializer of the running mean.
+      var_init: that of the running variance.
+      activation: an elementwise function to fuse, such as `jax.nn.relu`.
+      ghost_size: in training, normalize each run of this many examples by itself.
+      renorm: the limits of Batch Renormalization, a `jaxbn.Renorm`.
+      implementation: `"xla"`, `"native"` (the CPU kernel), or `"auto"` for the faster.
     """
 
     use_running_average: ArrayLike | None = None
@@ -72,6 +93,8 @@ class BatchNorm(nn.Module):
         """`activation(normalize(linear(x)) + residual)`.
 
         Args:
+          x: an array of any rank.
+          use_running_average: the mode, unless the layer has it as a field.
           mask: True at the values that count. It has the rank of what is normalized.
           linear: any callable to apply first. Variables and result are those of `self(linear(x))`,
             but if it ends in a product or convolution, that may be fused with the normalization.

@@ -21,9 +21,45 @@ from jaxbn._passes.types import Arrays, working_dtype
 class BatchNorm(nnx.BatchNorm):
     """Batch normalization that follows `model.train()` and `model.eval()`.
 
-    It is a `flax.nnx.BatchNorm`, with that layer's arguments and those of `jaxbn.BatchNorm`.
-    `scale` and `bias` are `nnx.Param`s; `mean`, `var` and `count` are `nnx.BatchStat`s. `rngs` is
-    needed only by initializers other than `zeros` and `ones`.
+    It is a `flax.nnx.BatchNorm`. `scale` and `bias` are `nnx.Param`s; `mean`, `var` and `count` are
+    `nnx.BatchStat`s.
+
+    >>> import jax.numpy as jnp, jaxbn
+    >>> layer = jaxbn.nnx.BatchNorm(1)
+    >>> y = layer(jnp.array([[1.0], [3.0]]))
+    >>> layer.mean[...].tolist()
+    [2.0]
+
+    Args:
+      num_features: the number of channels, or the shape of several channel axes.
+      use_running_average: True for inference. `train()` and `eval()` set it.
+      axis: the channel axis or axes: -1 for NHWC, 1 for NCHW.
+      momentum: of the running statistics, in [0, 1], or `"cumulative"`. By default 0.99 is the
+        weight of the old value.
+      epsilon: added to the variance. By default it is 1e-5.
+      dtype: the type of the output, as for mixed precision. By default x and the parameters are
+        promoted to one type. Statistics are never below float32.
+      param_dtype: the type of scale and bias.
+      use_bias: whether it has a learned bias (beta).
+      use_scale: whether it has a learned scale (gamma).
+      bias_init: the initializer of the bias, `(key, shape, dtype) -> array`.
+      scale_init: that of the scale.
+      axis_name: the `pmap`, `vmap` or `shard_map` axes to synchronize over, as PyTorch's
+        SyncBatchNorm does.
+      axis_index_groups: lists of indices on those axes; each list holds a batch of its own.
+      use_fast_variance: accepted, and without effect: the variance is always stable.
+      promote_dtype: casts x and the parameters, as in Flax's layer.
+      bias_metadata: metadata for the bias, such as its sharding.
+      scale_metadata: the same for the scale.
+      convention: whose defaults and running average to follow: `"unbiased"`, `"flax"`, `"keras"`,
+        `"tf_keras"`, `"keras2"` or `"torch"`.
+      mean_init: the initializer of the running mean.
+      var_init: that of the running variance.
+      activation: an elementwise function to fuse, such as `jax.nn.relu`.
+      ghost_size: in training, normalize each run of this many examples by itself.
+      renorm: the limits of Batch Renormalization, a `jaxbn.Renorm`.
+      implementation: `"xla"`, `"native"` (the CPU kernel), or `"auto"` for the faster.
+      rngs: needed only by initializers other than `zeros` and `ones`.
     """
 
     jaxbn_edits: tuple[Edit, ...] = ()  # what the model tools do to each call
@@ -96,7 +132,15 @@ class BatchNorm(nnx.BatchNorm):
         linear: Callable[[Array], Array] | None = None,
         residual: ArrayLike | None = None,
     ) -> Array:
-        """As the linen layer's call. In training it updates the statistics in place."""
+        """`activation(normalize(linear(x)) + residual)`. Training updates the statistics in place.
+
+        Args:
+          x: an array of any rank.
+          use_running_average: overrides the layer's own for this call.
+          mask: True at the values that count. It has the rank of what is normalized.
+          linear: any callable to apply first. A product or convolution at its end may be fused.
+          residual: added before the activation. It broadcasts to the output.
+        """
         options = Options.among(vars(self))
         state = arrays(self, "mean", "var", "count")
         return run(self, options, state, x, use_running_average, mask, linear, residual)

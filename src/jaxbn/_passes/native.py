@@ -95,6 +95,10 @@ def load_kernel() -> str:
     Compiling a call does this by itself. A process that runs only executables that another one
     compiled, as with `jax.experimental.serialize_executable`, must call it first.
 
+    >>> import jaxbn
+    >>> jaxbn.load_kernel() in ("avx512bf16", "avx512", "avx2", "neon", "portable")
+    True
+
     Raises:
       RuntimeError: if the kernel was not built or does not load.
     """

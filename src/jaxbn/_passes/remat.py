@@ -19,6 +19,19 @@ def remat_policy(primitive: Any, *operands: Any, **params: Any) -> bool:
 
     It keeps products, convolutions, batch statistics, and the output of a layer with a `residual`
     or a `linear`, which the next layer keeps anyway.
+
+    >>> import jax, jax.numpy as jnp, jaxbn
+    >>> params, state = jaxbn.init(2)
+    >>> def loss(kernel, x):
+    ...     return jaxbn.batch_norm(params, state, x @ kernel, True)[0].max()
+    >>> checkpointed = jax.checkpoint(loss, policy=jaxbn.remat_policy)
+    >>> jax.grad(checkpointed)(jnp.ones((3, 2)), jnp.eye(3)).shape
+    (3, 2)
+
+    Args:
+      primitive: the operation that JAX asks about.
+      *operands: the types of its inputs.
+      **params: its parameters.
     """
     return bool(
         jax.checkpoint_policies.dots_saveable(primitive, *operands, **params)

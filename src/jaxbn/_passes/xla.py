@@ -105,7 +105,7 @@ def input_gradient_transposed(spec: Spec, at: Primals, dx: Array) -> DxTerms:
 
 
 def backward(spec: Spec, at: Primals | Array, change: Array) -> Array:
-    """The change of y for one of the activation's input, which is given or made from the primals."""
+    """The change of y for one of the activation's input, which is given or made from `at`."""
     if isinstance(at, Primals):
         return _activation_backward(spec, at, change).astype(spec.y_dtype)
     wide = working_dtype(at.dtype)
@@ -117,7 +117,7 @@ def backward_by_output(spec: Spec, y: Array, change: Array) -> Array:
 
 
 def _afresh(spec: Spec, at: Primals, copies: int = 1) -> Primals:
-    """Or the GPU compiler would share the activation's cotangent between its readers, and write it out.
+    """Or the GPU compiler would share the activation's cotangent among readers, and write it out.
 
     It takes barriers of different numbers of `copies` for different values.
     """

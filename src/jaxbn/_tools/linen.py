@@ -24,8 +24,16 @@ def swap(forward: Forward, where: Where = None, **options: Any) -> Forward:
 
     Each layer keeps its variables, its options and Flax's running average. Put it inside `grad`.
 
+    >>> import flax.linen as nn, jax, jax.numpy as jnp, jaxbn
+    >>> model, x = nn.BatchNorm(use_running_average=False), jnp.array([[1.0], [3.0]])
+    >>> variables = model.init(jax.random.key(0), x)
+    >>> y, _ = jaxbn.swap(model.apply)(variables, x + 1e4, mutable=["batch_stats"])
+    >>> y.round(3).tolist()
+    [[-1.0], [1.0]]
+
     Args:
-      forward: a function around `model.apply`. The result takes the same arguments.
+      forward: a function around `model.apply`, or one that calls `jaxbn.batch_norm`. The result
+        takes the same arguments.
       where: a predicate on a layer's path, a tuple of names. None chooses every layer.
       **options: those of `batch_norm`, such as `axis_name`, for all chosen layers, jaxbn's too.
     """
@@ -35,8 +43,16 @@ def swap(forward: Forward, where: Where = None, **options: Any) -> Forward:
 def freeze(forward: Forward, where: Where = None, *, statistics_only: bool = False) -> Forward:
     """Returns `forward` with batch-norm layers that use their running statistics and keep them.
 
+    >>> import flax.linen as nn, jax, jax.numpy as jnp, jaxbn
+    >>> model, x = nn.BatchNorm(use_running_average=False), jnp.array([[1.0], [3.0]])
+    >>> variables = model.init(jax.random.key(0), x)
+    >>> jaxbn.freeze(model.apply)(variables, x).round().tolist()
+    [[1.0], [3.0]]
+
     Args:
-      forward, where: as in `swap`.
+      forward: a function around `model.apply`, or one that calls `jaxbn.batch_norm`. The result
+        takes the same arguments.
+      where: a predicate on a layer's path, a tuple of names. None chooses every layer.
       statistics_only: whether scale and bias still train. Otherwise their gradient is zero, but
         weight decay would move them: mask it with `param_mask`.
     """
@@ -53,16 +69,24 @@ def recalibrate(
 ) -> Any:
     """Returns `variables` with the statistics of `batches`, for the weights as they are.
 
-    Every layer normalizes by its batch meanwhile, whichever mode `forward` asks for.
+    Every layer normalizes by its batch meanwhile, whichever mode `forward` asks for. It is a pure
+    function, so `jit` and `vmap` take it.
+
+    >>> import flax.linen as nn, jax, jax.numpy as jnp, jaxbn
+    >>> model, x = nn.BatchNorm(use_running_average=True), jnp.array([[1.0], [3.0]])
+    >>> variables = model.init(jax.random.key(0), x)
+    >>> new = jaxbn.recalibrate(model.apply, variables, [x, x + 2])
+    >>> new["batch_stats"]["mean"].tolist()
+    [3.0]
 
     Args:
-      forward: a function `(variables, batch)` around `model.apply`.
+      forward: a function `(variables, batch)` that applies the model.
       variables: the model's variables, with `batch_stats`.
-      batches: any iterable. It is read once.
+      batches: any iterable of batches, such as a data loader. It is read once.
       method: `"average"` takes the mean of the batches' means and unbiased variances, weighted by
         their sizes (Ioffe and Szegedy, 2015, algorithm 2). `"pooled"` takes the mean and unbiased
         variance of all values.
-      prior: the weight in [0, 1] that the running mean and variance keep.
+      prior: the weight in [0, 1] that the old running mean and variance keep.
     """
     check_forward(forward)
     changes = recalibrated(forward, _checked(variables), batches, method, prior)
@@ -73,6 +97,17 @@ def diagnose(forward: Forward, variables: Variables, batches: Iterable[Any]) -> 
     """Compares each layer's running statistics with those of `batches`, of training's size.
 
     Every layer normalizes by its batch meanwhile, so a fault shows only in the layer that has it.
+
+    >>> import flax.linen as nn, jax, jax.numpy as jnp, jaxbn
+    >>> model, x = nn.BatchNorm(use_running_average=True), jnp.array([[1.0], [3.0]])
+    >>> variables = model.init(jax.random.key(0), x)
+    >>> list(jaxbn.diagnose(model.apply, variables, [x.repeat(50, 0)]).layers[0].problems)
+    ['never updated']
+
+    Args:
+      forward: a function `(variables, batch)` that applies the model.
+      variables: the model's variables, with `batch_stats`.
+      batches: any iterable of batches, such as a data loader. It is read once.
     """
     check_forward(forward)
     return report(forward, _checked(variables), batches)
@@ -82,6 +117,12 @@ def fold(forward: Any, variables: Any, example: Any, **kwargs: Any) -> tuple[Any
     """Merges each batch norm into the linear layer before or after it, where that is proved right.
 
     The other layers stay, and one warning says why.
+
+    >>> import flax.linen as nn, jax, jax.numpy as jnp, jaxbn
+    >>> model, x = nn.Sequential([nn.Dense(2), nn.BatchNorm(True)]), jnp.ones((1, 3))
+    >>> forward, folded = jaxbn.fold(model.apply, model.init(jax.random.key(0), x), x)
+    >>> list(folded["params"]), forward(folded, x).shape
+    (['layers_0'], (1, 2))
 
     Args:
       forward: a function `(variables, batch)` that applies the model in inference mode, or a linen
@@ -107,6 +148,16 @@ def param_mask(variables: Variables, where: Where = None) -> Any:
     """A tree like `variables["params"]`: True at the scale and bias of batch-norm layers.
 
     Layers are told by their `batch_stats`, so LayerNorm's parameters are False.
+
+    >>> import flax.linen as nn, jax, jax.numpy as jnp, jaxbn
+    >>> model, x = nn.BatchNorm(use_running_average=True), jnp.array([[1.0], [3.0]])
+    >>> variables = model.init(jax.random.key(0), x)
+    >>> jaxbn.param_mask(variables)
+    {'bias': True, 'scale': True}
+
+    Args:
+      variables: the model's variables, with `batch_stats`.
+      where: a predicate on a layer's path, a tuple of names. None chooses every layer.
     """
     return regularize.mask_of(_checked(variables), variables.get("params", {}), where)
 
@@ -118,6 +169,18 @@ def penalty(
 
     These are Keras's `gamma_regularizer` and `beta_regularizer`. A result that is not a scalar
     is summed.
+
+    >>> import flax.linen as nn, jax, jax.numpy as jnp, jaxbn
+    >>> model, x = nn.BatchNorm(use_running_average=True), jnp.array([[1.0], [3.0]])
+    >>> variables = model.init(jax.random.key(0), x)
+    >>> float(jaxbn.penalty(variables, scale=lambda scale: 0.5 * abs(scale)))
+    0.5
+
+    Args:
+      variables: the model's variables, with `batch_stats`.
+      scale: a function of one layer's scale, or None.
+      bias: a function of one layer's bias, or None.
+      where: a predicate on a layer's path, a tuple of names. None chooses every layer.
     """
     return regularize.penalty_of(_checked(variables), where, scale, bias)
 
@@ -128,6 +191,20 @@ def constrain(
     """A transformation that makes each update end at `scale(new scale)` and `bias(new bias)`.
 
     These are Keras's `gamma_constraint` and `beta_constraint`. Put it last in an `optax.chain`.
+
+    >>> import flax.linen as nn, jax, jax.numpy as jnp, jaxbn
+    >>> model, x = nn.BatchNorm(use_running_average=True), jnp.array([[1.0], [3.0]])
+    >>> variables = model.init(jax.random.key(0), x)
+    >>> limit, params = jaxbn.constrain(variables, scale=jax.nn.relu), variables["params"]
+    >>> steps = {"scale": jnp.array([-5.0]), "bias": jnp.array([0.0])}
+    >>> limit.update(steps, limit.init(params), params)[0]["scale"].tolist()
+    [-1.0]
+
+    Args:
+      variables: the model's variables, with `batch_stats`.
+      scale: maps one layer's updated scale to an allowed one, or is None.
+      bias: the same for its bias.
+      where: a predicate on a layer's path, a tuple of names. None chooses every layer.
     """
     return regularize.constraint_of(_checked(variables), where, scale, bias)
 

@@ -15,6 +15,12 @@ def fold_linear(
 ) -> dict[str, Array]:
     """The `"kernel"` and `"bias"` of one layer that does the work of a layer and a batch norm.
 
+    >>> import jax.numpy as jnp, jaxbn
+    >>> dense, state = {"kernel": jnp.array([[6.0]])}, {"mean": [2.0], "var": [4.0]}
+    >>> merged = jaxbn.fold_linear(dense, {}, state, epsilon=0.0)
+    >>> merged["kernel"].tolist(), merged["bias"].tolist()
+    ([[3.0]], [-1.0])
+
     Args:
       layer_params: the `"kernel"`, and any `"bias"`, of a Dense or Conv.
       params: the batch norm's `"scale"` and `"bias"`; either may be absent.

@@ -34,6 +34,13 @@ _ADVICE = {
 class LayerReport:
     """What `diagnose` found in one layer.
 
+    >>> import flax.linen as nn, jax, jax.numpy as jnp, jaxbn
+    >>> model, x = nn.BatchNorm(use_running_average=True), jnp.array([[1.0], [3.0]])
+    >>> variables = model.init(jax.random.key(0), x)
+    >>> layer = jaxbn.diagnose(model.apply, variables, [x.repeat(50, 0)]).layers[0]
+    >>> layer.features, layer.values_per_feature, layer.never_updated
+    (1, 100.0, 1)
+
     Attributes:
       path: the layer's names, from the model's root.
       features: the number of channels.
@@ -62,7 +69,18 @@ class LayerReport:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report:
-    """The result of `diagnose`. It prints as a table."""
+    """The result of `diagnose`. It prints as a table.
+
+    >>> import flax.linen as nn, jax, jax.numpy as jnp, jaxbn
+    >>> model, x = nn.BatchNorm(use_running_average=True), jnp.array([[1.0], [3.0]])
+    >>> variables = model.init(jax.random.key(0), x)
+    >>> report = jaxbn.diagnose(model.apply, variables, [x])
+    >>> report.healthy, list(report.to_dict())
+    (False, ['(root)'])
+
+    Attributes:
+      layers: a `LayerReport` for each batch-norm layer.
+    """
 
     layers: tuple[LayerReport, ...]
 
@@ -96,7 +114,11 @@ class Report:
         return "\n".join(lines + [f"{problem}: {text}." for problem, text in advice.items()])
 
     def plot(self, file: str | os.PathLike[str] | None = None) -> Any:
-        """A matplotlib figure of the gaps by layer, saved to `file` if given. Needs matplotlib."""
+        """A matplotlib figure of the gaps by layer. Needs matplotlib.
+
+        Args:
+          file: where to save it too. Its suffix gives the format.
+        """
         from matplotlib.figure import Figure
 
         figure = Figure(figsize=(9, 1.5 + 0.25 * len(self.layers)), layout="constrained")

@@ -22,8 +22,16 @@ _KERAS_NAMES = {"scale": "gamma", "bias": "beta", "mean": "moving_mean", "var": 
 def from_flax(variables: Any, *, momentum: float = 0.99) -> Any:
     """The variables of a model with Flax's layer, for the same model with jaxbn's default one.
 
-    Each layer gets the `count` of a long run at this momentum, and statistics of at least single
-    precision. `variables` may also be `batch_stats` alone, or the state of an NNX model.
+    Each layer gets the `count` of a long run, and statistics of at least single precision.
+
+    >>> import jaxbn
+    >>> state = jaxbn.init(1, convention="flax")[1]
+    >>> jaxbn.from_flax(state)["count"].round().tolist()
+    [100.0]
+
+    Args:
+      variables: a model's variables, its `batch_stats` alone, or the state of an NNX model.
+      momentum: that of Flax's layers.
     """
     rate = conventions.lookup("flax").rate_for(momentum)
     if not rate:
@@ -42,14 +50,30 @@ def from_flax(variables: Any, *, momentum: float = 0.99) -> Any:
 
 
 def to_flax(variables: Any) -> Any:
-    """The variables without `count`: Flax's own tree, and a target for its checkpoints."""
+    """The variables without `count`: Flax's own tree, and a target for its checkpoints.
+
+    >>> import jaxbn
+    >>> list(jaxbn.to_flax(jaxbn.init(1)[1]))
+    ['mean', 'var']
+
+    Args:
+      variables: a model's variables, its `batch_stats` alone, or the state of an NNX model.
+    """
     return _map_states(lambda state: {k: v for k, v in state.items() if k != "count"}, variables)
 
 
 def from_torch(state_dict: Mapping[str, Any], prefix: str = "") -> Layer:
     """The `params` and `state` of the PyTorch layer at `prefix`, for `convention="torch"`.
 
-    `state_dict` holds arrays or tensors. The prefix's last dot is optional.
+    >>> import jaxbn
+    >>> state_dict = {"bn.running_mean": [2.0], "bn.running_var": [4.0]}
+    >>> params, state = jaxbn.from_torch(state_dict, "bn")
+    >>> state["mean"].tolist()
+    [2.0]
+
+    Args:
+      state_dict: a PyTorch module's, with tensors or arrays.
+      prefix: the layer's name in it. The last dot is optional.
     """
     prefix = _dotted(prefix)
     labels = {name: prefix + torch_name for name, torch_name in _TORCH_NAMES.items()}
@@ -78,6 +102,15 @@ def to_torch(params: Arrays, state: Arrays, prefix: str = "") -> dict[str, np.nd
     """The inverse of `from_torch`: NumPy arrays under PyTorch's names.
 
     A layer with a bias and no scale, which PyTorch cannot express, gets a weight of ones.
+
+    >>> import jaxbn
+    >>> list(jaxbn.to_torch(*jaxbn.init(1), prefix="bn"))[:3]
+    ['bn.weight', 'bn.bias', 'bn.running_mean']
+
+    Args:
+      params: the layer's `"scale"` and `"bias"`; either may be absent.
+      state: its `"mean"` and `"var"`, and perhaps `"count"`.
+      prefix: the layer's name in the state dict.
     """
     arrays = _arrays(params, state)
     if "bias" in arrays:
@@ -101,6 +134,16 @@ def from_keras(
 
     Three arrays may start with either gamma or beta: say which the layer lacks, with
     `use_scale=False` or `use_bias=False`. The same goes for six, from a layer with `renorm`.
+
+    >>> import jaxbn
+    >>> params, state = jaxbn.from_keras([[1.5], [2.0], [4.0]], use_bias=False)
+    >>> params["scale"].tolist(), state["var"].tolist()
+    ([1.5], [4.0])
+
+    Args:
+      weights: the list from the layer's `get_weights()`.
+      use_scale: whether it has gamma (Keras's `scale`). None tells that from the list's length.
+      use_bias: whether it has beta (Keras's `center`), likewise.
     """
     if isinstance(weights, Mapping):
         raise TypeError("weights must be the list from the layer's get_weights(), got a dict.")
@@ -130,7 +173,15 @@ def to_keras(
 ) -> list[np.ndarray]:
     """The inverse of `from_keras`: the list for the layer's `set_weights()`.
 
-    A layer with `renorm` takes three more arrays, which depend on its `epsilon`.
+    >>> import jaxbn
+    >>> [array.tolist() for array in jaxbn.to_keras(*jaxbn.init(1))]
+    [[1.0], [0.0], [0.0], [1.0]]
+
+    Args:
+      params: the layer's `"scale"` and `"bias"`; either may be absent.
+      state: its `"mean"` and `"var"`, and perhaps `"count"`.
+      renorm: whether the Keras layer has `renorm`, and so takes three more arrays.
+      epsilon: that layer's, on which those depend.
     """
     arrays = _arrays(params, state)
     weights = [arrays[name] for name in _KERAS_NAMES if name in arrays]
