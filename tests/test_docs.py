@@ -12,7 +12,7 @@ import jaxbn
 from tests.helpers import assert_finite
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 MARKS = {"nnx.md": pytest.mark.nnx, "porting.md": pytest.mark.peers}
 MARKS |= dict.fromkeys(["frameworks.md", "quantizing.md"], pytest.mark.peers)
 
