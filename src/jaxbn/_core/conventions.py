@@ -1,4 +1,4 @@
-"""Each library's defaults and arithmetic, as data."""
+"""Each library's defaults and running average, as data."""
 
 from typing import Any, NamedTuple
 
