@@ -9,7 +9,7 @@ PAGE = Path(__file__).parents[1] / "docs/performance.md"
 PANELS = (
     ("H100, timed at commit ef127ba:\nspeed-up over Flax", "H100: timings", "speed-up"),
     ("CPU, timed:\nspeed-up of swap over Flax", "CPU: whole networks", "speed-up"),
-    ("H100, from the compiler's plan:\nbytes that swap moves, over Flax's", "H100: the", "bytes"),
+    ("H100, from the compiler's plan:\nbytes over Flax's; less is better", "H100: the", "bytes"),
 )
 
 

@@ -24,13 +24,15 @@ def program(page):
 @pytest.mark.parametrize(
     "page", [pytest.param(p, id=p.name, marks=MARKS.get(p.name, ())) for p in PAGES if program(p)]
 )
-def test_page(page, request, tmp_path, monkeypatch):
+def test_page(page, request, tmp_path, monkeypatch, capsys):
     if page.name == "nnx.md":
         request.getfixturevalue("nnx")
     monkeypatch.chdir(tmp_path)
     names = {"__name__": __name__}
     exec(compile(program(page), page.name, "exec"), names)
     assert_finite({name: names.get(name) for name in ("y", "state", "updates", "variables")})
+    if page.name in ("README.md", "fusing.md"):  # they show what they print
+        assert f"```text\n{capsys.readouterr().out}```" in page.read_text()
 
 
 NNX_NAMES = re.findall(r"`(nnx\.\w+)`", (ROOT / "docs/reference.md").read_text().split("\n## ")[1])
