@@ -68,6 +68,17 @@ def test_onnxruntime_runs_the_nodes_that_it_runs_for_flax(norm, folds, tmp_path)
     assert not (folds and written.keys() & {"BatchNormalization", "Mul", "Sub", "Sqrt"})
 
 
+def test_a_swapped_model_exports_unless_an_option_would_be_lost(tmp_path):
+    model, variables = trained(nn.BatchNorm)
+    y = exported(functools.partial(jaxbn.swap(model.apply), variables), tmp_path)[0]
+    assert_close(y, model.apply(variables, X), 1e-4)
+    changed = jaxbn.swap(model.apply, epsilon=0.5)
+    with pytest.raises(ValueError, match="export the result of fold"):
+        exported(functools.partial(changed, variables), tmp_path)
+    y = exported(functools.partial(*jaxbn.fold(changed, variables, X)), tmp_path)[0]
+    assert_close(y, changed(variables, X), 1e-4)
+
+
 @pytest.fixture
 def qwix():
     with warnings.catch_warnings(action="ignore"):

@@ -16,8 +16,8 @@ from jaxbn._tools.rewrite import containers
 _LABEL = "jaxbn_census"
 
 # The paths of layers, by what is known of them: a module's variables have "held" them, their module
-# was "entered", or they "ran" as ours, or ran "under a rule" of `custom_vjp` or
-# `custom_jvp`. The path of a call outside linen is None.
+# was "entered", they "ran" as ours, or they ran "under a rule" of `custom_vjp` or `custom_jvp`.
+# The path of a call outside linen is None.
 Census = dict[str, dict[Any, None]]
 
 # Those being taken while Python runs. They miss the layers inside a trace that is reused.

@@ -23,8 +23,6 @@ from jaxbn._tools.variables import trees
 
 # Functions that are known to run a layer. A `jit` among them would hide it the second time.
 _with_layers: weakref.WeakSet[Any] = weakref.WeakSet()
-
-
 _MOST_ROUTES = 64
 _APART = Only(AsWritten(), frozenset(), True, lambda path: False)  # no two layers share a trace
 
@@ -115,10 +113,15 @@ class Edited:
     def _census(self, args: Any, kwargs: Any) -> census.Census:
         with intercept.editing(census.label):
             seen = census.read(jax.make_jaxpr(lambda: [self._forward(*args, **kwargs)][:0])())
-        if not (
-            seen["ran"] or intercept.is_flax_patched()
-        ):  # an exporter takes Flax's layer itself
-            raise ValueError(trees.NO_LAYER)
+        if not intercept.is_flax_patched():
+            if not seen["ran"]:
+                raise ValueError(trees.NO_LAYER)
+        # An exporter takes Flax's layer itself, in inference mode and with the layer's own options.
+        elif seen["held"].keys() - seen["ran"] and _alters_inference(self._edit):
+            raise ValueError(
+                "An exporter has replaced Flax's BatchNorm, so swap cannot give it epsilon, axis "
+                "or activation; export the result of fold, or set them in the model."
+            )
         return seen
 
     def _warn(self, seen: census.Census, chosen: Any) -> None:
@@ -127,6 +130,10 @@ class Edited:
 
     def _is_own_tag(self, value: Any) -> bool:
         return isinstance(value, Tagged) and value.edit == self._edit
+
+
+def _alters_inference(edit: Edit) -> bool:
+    return isinstance(edit, Swap) and bool(edit.changes.keys() & {"epsilon", "axis", "activation"})
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -33,7 +33,11 @@ def editing(edit: Edit) -> Iterator[None]:
 
 
 def is_flax_patched() -> bool:
-    """While they run, jax2onnx replaces Flax's layers and Qwix the code of JAX's products."""
+    """While they run, jax2onnx replaces Flax's layers and Qwix the code of JAX's products.
+
+    A trace cannot tell that from a model's own change to a layer, which `fold` must refuse
+    (`test_a_changed_flag_in_an_object_is_another_route`, `test_a_folded_linen_model_becomes_int8`).
+    """
     return _patchable() != _UNPATCHED
 
 
