@@ -32,8 +32,8 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("devices") and jax.device_count() != 4:
         pytest.skip("needs four devices")
     on_cpu = jax.default_backend() == "cpu"
-    if item.get_closest_marker("kernel") and (not on_cpu or native.fault()):
-        pytest.skip(native.fault() if on_cpu else "needs the CPU")
+    if item.get_closest_marker("kernel") and (not on_cpu or native.load_error()):
+        pytest.skip(native.load_error() if on_cpu else "needs the CPU")
 
 
 @pytest.fixture(params=["xla", pytest.param("native", marks=pytest.mark.kernel)])

@@ -7,11 +7,11 @@ from unittest import mock
 import pytest
 
 
-@pytest.mark.parametrize("fault", [ImportError, AttributeError])
-def test_the_error_gives_versions_that_work(fault, monkeypatch):
+@pytest.mark.parametrize("load_error", [ImportError, AttributeError])
+def test_the_error_gives_versions_that_work(load_error, monkeypatch):
     def find_spec(name, *_):
         if name == "flax.nnx":
-            raise fault("no _registry\nin jax")
+            raise load_error("no _registry\nin jax")
 
     monkeypatch.setattr(sys, "meta_path", [mock.Mock(find_spec=find_spec), *sys.meta_path])
     for name in ("flax.nnx", "jaxbn.nnx"):

@@ -72,7 +72,7 @@ def test_each_pass(implementation, platform, dtype, axes, masked):
 
 
 def test_a_new_backend_is_one_row(monkeypatch):
-    slower = backends.Backend(None, is_faster=lambda *_: False, fault=lambda: "it is missing")
+    slower = backends.Backend(None, is_faster=lambda *_: False, load_error=lambda: "it is missing")
     monkeypatch.setitem(backends.BACKENDS, "other", slower)
     with pytest.raises(ValueError, match=r'"other" cannot serve this call: it is missing'):
         step(normal((7, 5)), implementation="other")

@@ -12,7 +12,7 @@ from jaxbn._core.options import Options
 from jaxbn._passes.types import is_traced
 
 
-class Same:
+class CacheKey:
     """A cache's key: by equality as under `jit`, and by identity where there is no hash."""
 
     def __init__(self, value: Any) -> None:
@@ -22,7 +22,7 @@ class Same:
         return hash(self._key)
 
     def __eq__(self, other: Any) -> bool:
-        return isinstance(other, Same) and self._key == other._key
+        return isinstance(other, CacheKey) and self._key == other._key
 
 
 def _key_of(value: Any) -> Any:
@@ -45,7 +45,7 @@ class AsWritten:
 
 
 @dataclasses.dataclass(frozen=True)
-class Only:
+class FilteredEdit:
     """An edit for the linen layers that `where` chooses. Its answers so far are its identity."""
 
     edit: Edit
@@ -70,7 +70,7 @@ class Freeze:
         return call._replace(params=params, train=False, frozen=True)
 
 
-class Swap(Same):
+class Swap(CacheKey):
     def __init__(self, changes: dict[str, Any]) -> None:
         if unknown := [name for name in changes if name not in Options._fields]:
             raise TypeError(f"swap has no option {unknown[0]!r}; it takes {Options._fields}.")

@@ -82,7 +82,7 @@ def _updated(
     new = {} if count is None else {"count": jnp.where(usable, count, state["count"])}
     usable &= (weight > 0) & (weight <= 1)
     replaces, weight = broken | (weight == 1), weight.astype(old_var.dtype)
-    chance = _chance(old_mean.real, old_var, remainder.real, var)
+    chance = _hashed_uniform(old_mean.real, old_var, remainder.real, var)
     moved_mean = _add(
         old_mean, weight.astype(mean.dtype) * ((shift - old_mean) + remainder), chance
     )
@@ -131,7 +131,7 @@ def _add(old: Array, step: Array, chance: Array) -> Array:
     return jnp.where(chance.astype(old.dtype) * abs(beyond - nearest) < abs(lost), beyond, nearest)
 
 
-def _chance(*vectors: Array) -> Array:
+def _hashed_uniform(*vectors: Array) -> Array:
     """Uniform in [0, 1). It is a hash of the bits, so runs repeat and replicas agree."""
     mixed = jnp.uint32(0)
     for vector in vectors:

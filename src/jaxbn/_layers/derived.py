@@ -38,7 +38,7 @@ def _derived(kind: type, derive: Callable[[type], type]) -> type:
         return _blank, (kind, derive), vars(self)
 
     made: Any = derive(kind)
-    if made not in (layers.BatchNorm, _Beneath):
+    if made not in (layers.BatchNorm, _JaxbnBase):
         made.__reduce_ex__ = reduce
     return made
 
@@ -51,13 +51,13 @@ def subclass(kind: type, *more: type, **methods: Any) -> type:
 
 def on_jaxbn(layer: Any) -> Any:
     """The layer if it is jaxbn's, or else one that shares its variables and runs on jaxbn."""
-    if isinstance(layer, layers.BatchNorm | _Beneath):
+    if isinstance(layer, layers.BatchNorm | _JaxbnBase):
         return layer
     if type(layer) is nnx.BatchNorm and not vars(layer).keys() & _ONLY_OURS:
         twin = rebuilt(layer, _ours)
         layers.set_options(twin, shared.options_of_flax(layer))
     else:
-        twin = rebuilt(layer, _with_jaxbn_beneath)
+        twin = rebuilt(layer, _on_jaxbn_base)
     twin.jaxbn_edits = (as_in_flax,)
     return twin
 
@@ -69,7 +69,7 @@ def _ours(kind: type) -> type:
     return layers.BatchNorm
 
 
-class _Beneath(nnx.BatchNorm):
+class _JaxbnBase(nnx.BatchNorm):
     """Where a subclass's `super().__call__` leads. It reads only the attributes of Flax's layer."""
 
     def __call__(self, x: Any, use_running_average: Any = None, *, mask: Any = None) -> Any:
@@ -78,7 +78,7 @@ class _Beneath(nnx.BatchNorm):
         return layers.run(self, options, state, x, use_running_average, mask)
 
 
-def _with_jaxbn_beneath(kind: Any) -> type:
+def _on_jaxbn_base(kind: Any) -> type:
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         reached: list[Any] = []
         with setting(_reached, reached):
@@ -92,12 +92,14 @@ def _with_jaxbn_beneath(kind: Any) -> type:
         return y
 
     if kind is nnx.BatchNorm:
-        return _Beneath
-    return subclass(kind, _Beneath, **{"__call__": call} if has_own_call(kind) else {})
+        return _JaxbnBase
+    return subclass(kind, _JaxbnBase, **{"__call__": call} if has_own_call(kind) else {})
 
 
 def has_own_call(kind: Any) -> bool:
-    return all(kind.__call__ is not k.__call__ for k in (nnx.BatchNorm, layers.BatchNorm, _Beneath))
+    return all(
+        kind.__call__ is not k.__call__ for k in (nnx.BatchNorm, layers.BatchNorm, _JaxbnBase)
+    )
 
 
 def as_in_flax(call: Call) -> Call:

@@ -18,14 +18,14 @@ class Backend(NamedTuple):
     refuses_type: Callable[[np.dtype], str | None] = lambda dtype: None
     refuses_target: Callable[[Spec], str | None] = lambda spec: None
     is_faster: Callable[[Spec, Array, Array | None], bool] = lambda spec, x, mask: True
-    fault: Callable[[], str | None] = lambda: None  # why it is missing from this installation
+    load_error: Callable[[], str | None] = lambda: None  # why it is missing from this installation
     multiplies_half: Callable[[], bool] = lambda: False  # whether it sees bfloat16 instructions
 
 
 # "auto" takes the first that can serve a call and is faster than those after it.
 BACKENDS = {
     "native": Backend(
-        native, native.refuses_type, native.refuses_target, native.is_faster, native.fault,
+        native, native.refuses_type, native.refuses_target, native.is_faster, native.load_error,
         native.multiplies_bfloat16,
     ),
     "xla": Backend(xla),
@@ -64,7 +64,7 @@ def _choose(spec: Spec, x: Array, mask: Array | None) -> Backend:
     if spec.implementation == "auto":
         return next(b for b in BACKENDS.values() if not obstacle(b) and b.is_faster(spec, x, mask))
     backend = BACKENDS[spec.implementation]
-    if reason := obstacle(backend) or backend.fault():
+    if reason := obstacle(backend) or backend.load_error():
         raise ValueError(
             f'implementation="{spec.implementation}" cannot serve this call: {reason}. '
             'Use "auto" or "xla".'

@@ -13,7 +13,7 @@ from jaxbn._passes import covariance, sharding, through_z
 from jaxbn._passes.derivatives import Average
 from jaxbn._passes.primitive import Pass
 from jaxbn._passes.products import unmapped, widened
-from jaxbn._passes.through_z import Block, BlockDxTerms, BlockSums, Change, Summary
+from jaxbn._passes.through_z import Block, BlockDxTerms, BlockSums, Summary, Tangents
 from jaxbn._passes.types import Coefficients, Spec, valid_count
 
 _gradient_sums = Pass(
@@ -25,7 +25,7 @@ _gradient_sums.transposes_to(_spread)
 
 _input_gradient = Pass(
     "block_input_gradient", through_z.input_gradient, faster=covariance.input_gradient,
-    returns=Change,
+    returns=Tangents,
 )  # fmt: skip
 _read_change = Pass(
     "block_input_gradient_transposed", through_z.input_gradient_transposed, returns=BlockDxTerms
@@ -38,7 +38,7 @@ def _summary_tangent(spec: Spec, arguments: Any, tangents: Any, found: Summary) 
     (x, mask, kernel, _), (dx, _, dkernel, _) = arguments, tangents
     zero, one = jnp.zeros_like(found.mean), jnp.ones_like(found.mean)
     at = Block(x, mask, kernel, zero, Coefficients(found.mean, zero, one, one, zero), found)
-    read = _read_change(spec, at, Change(dx, dkernel, None))
+    read = _read_change(spec, at, Tangents(dx, dkernel, None))
     count = jnp.maximum(valid_count(x, mask, spec.axes), 1)
     return read.constant / count, 2 * read.slope / count, *[None] * 5
 
@@ -52,7 +52,7 @@ def _placeholders(spec: Spec, at: Block) -> BlockDxTerms:
 
 def _dx_terms_tangent(spec: Spec, arguments: Any, tangents: Any, _: BlockDxTerms) -> Any:
     (at,), (moved,) = arguments, tangents
-    change = Change(moved.x, moved.kernel, moved.offset)
+    change = Tangents(moved.x, moved.kernel, moved.offset)
     return [None] * 5 if all(part is None for part in change) else _read_change(spec, at, change)
 
 

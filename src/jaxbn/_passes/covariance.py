@@ -17,7 +17,7 @@ from jax import Array
 
 from jaxbn._passes import products, through_z, xla
 from jaxbn._passes.products import project, unmapped, widened
-from jaxbn._passes.through_z import Block, BlockDxTerms, BlockSums, Change, Summary, like_kernel
+from jaxbn._passes.through_z import Block, BlockDxTerms, BlockSums, Summary, Tangents, like_kernel
 from jaxbn._passes.types import Primals, Spec, valid_count, where
 
 # How many times the squared terms of a sum may exceed its square. The variance loses that many
@@ -146,7 +146,7 @@ def _sums_by_weights(spec: Spec, at: Block, dy: Array) -> tuple[BlockSums, Array
     return BlockSums(total, weighted, kept, with_dy * like_kernel(coeffs.gain, kernel)), is_accurate
 
 
-def input_gradient(spec: Spec, at: Block, dx_terms: BlockDxTerms) -> Change:
+def input_gradient(spec: Spec, at: Block, dx_terms: BlockDxTerms) -> Tangents:
     cancels = None
     if at.summary and not products.rounds_operands(spec, at.x):
         # One answer for all that a vmap maps, or both branches would run.
@@ -154,7 +154,9 @@ def input_gradient(spec: Spec, at: Block, dx_terms: BlockDxTerms) -> Change:
     return unmapped(functools.partial(_input_gradient, cancels))(spec, at, dx_terms)
 
 
-def _input_gradient(cancels: Array | None, spec: Spec, at: Block, dx_terms: BlockDxTerms) -> Change:
+def _input_gradient(
+    cancels: Array | None, spec: Spec, at: Block, dx_terms: BlockDxTerms
+) -> Tangents:
     coeffs, dtype, kernel = at.coeffs, at.x.dtype, widened(at.kernel)
     scaled = kernel * like_kernel(coeffs.gain, kernel)
     rounded, doffset = products.as_operand(spec, scaled, at.x), coeffs.gain * dx_terms.kept
@@ -163,7 +165,7 @@ def _input_gradient(cancels: Array | None, spec: Spec, at: Block, dx_terms: Bloc
     else:  # nothing is fused, so it must not be rounded yet
         dx = products.forward(spec, dx_terms.dy, rounded.T)
     if not at.summary:
-        return Change(dx.astype(dtype), dx_terms.kernel.astype(dtype), doffset)
+        return Tangents(dx.astype(dtype), dx_terms.kernel.astype(dtype), doffset)
 
     count = valid_count(at.x, at.mask, spec.axes).squeeze()
     mean, gap, inv_std, kept, constant, slope = (
@@ -195,7 +197,7 @@ def _input_gradient(cancels: Array | None, spec: Spec, at: Block, dx_terms: Bloc
     for term in (high, line, (row - widened(high)).astype(dtype)):
         dx += where(at.mask, term).astype(dx.dtype)
     dx = where(through_z.kept_rows(at), dx)
-    return Change(dx.astype(dtype), dkernel.astype(dtype), doffset)
+    return Tangents(dx.astype(dtype), dkernel.astype(dtype), doffset)
 
 
 def _as_row(vector: Array, like: Array) -> Array:

@@ -86,7 +86,7 @@ def _by_shards(spec: Spec, x: Array, mask: Array | None, cuts: dict[int, int]) -
         return jnp.moveaxis(vector, cut.across, range(len(grid))).reshape(*leading, *shape)
 
     def total(table: Array) -> Sequence[Array]:
-        # Or the compiler would take the sums that follow across the devices too.
+        # Without this, the compiler would take the sums that follow across the devices too.
         return [jax.lax.optimization_barrier(table.sum(range(2, 2 + len(grid))))]
 
     in_table, size = parts <= merging.MOST_ROWS, valid_count(x, mask, cut.within)

@@ -108,19 +108,19 @@ def load_kernel() -> str:
     return str(kernels.jaxbn_instruction_set().decode())
 
 
-def fault() -> str | None:
+def load_error() -> str | None:
     kernels = library()
     return kernels if isinstance(kernels, str) else None
 
 
 def multiplies_bfloat16() -> bool:
     """Whether this processor is known to have instructions for that."""
-    return not fault() and load_kernel() == "avx512bf16"
+    return not load_error() and load_kernel() == "avx512bf16"
 
 
-def _is_there() -> bool:
+def _available_or_warn() -> bool:
     """For a call that would be faster with the kernel. The first to miss it says so."""
-    if reason := fault():
+    if reason := load_error():
         _warn_once(reason)
     return not reason
 
@@ -157,7 +157,7 @@ def is_faster(spec: Spec, x: Array, mask: Array | None) -> bool:
     layout = _layout(spec, x, mask)
     # With ghost or vmapped batches of 2 most work is on per-channel vectors, which XLA fuses.
     has_rows = values_per_channel(x, spec.axes) > (2 if layout.groups else 1)
-    return layout.in_order and has_rows and _is_there()
+    return layout.in_order and has_rows and _available_or_warn()
 
 
 def moments(spec: Spec, x: Array, mask: Array | None) -> Estimate:

@@ -37,7 +37,7 @@ class Block(NamedTuple):
     summary: Summary | None
 
 
-class Change(NamedTuple):
+class Tangents(NamedTuple):
     """The tangents or cotangents of a block's operands. None is zero."""
 
     x: Array | None
@@ -132,13 +132,13 @@ def gradient_sums_transposed(spec: Spec, at: Block, factors: BlockSums) -> Array
 
 
 @unmapped
-def input_gradient(spec: Spec, at: Block, dx_terms: BlockDxTerms) -> Change:
+def input_gradient(spec: Spec, at: Block, dx_terms: BlockDxTerms) -> Tangents:
     (wide, primals), x, kernel = _primals(spec, at), *map(products.widened, (kept_x(at), at.kernel))
     dz = xla.input_gradient(wide, primals, DxTerms(*dx_terms[:3]))
     line = xla.input_gradient(
         wide, primals, DxTerms(jnp.zeros_like(dz), dx_terms.constant, dx_terms.slope)
     )
-    return Change(
+    return Tangents(
         products.to_input(spec, dz, kernel, x).astype(at.x.dtype),
         (dx_terms.kernel + products.to_kernel(spec, x, line, kernel)).astype(at.kernel.dtype),
         at.coeffs.gain * dx_terms.kept + jnp.sum(line, spec.axes, keepdims=True),
@@ -146,7 +146,7 @@ def input_gradient(spec: Spec, at: Block, dx_terms: BlockDxTerms) -> Change:
 
 
 @unmapped
-def input_gradient_transposed(spec: Spec, at: Block, change: Change) -> BlockDxTerms:
+def input_gradient_transposed(spec: Spec, at: Block, change: Tangents) -> BlockDxTerms:
     wide, primals = _primals(spec, at)
     dx, dkernel, doffset = (
         jnp.zeros_like(value) if tangent is None else tangent

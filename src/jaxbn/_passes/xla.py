@@ -54,7 +54,7 @@ def gradient_sums(spec: Spec, at: Primals, dy: Array) -> Sums:
     if not spec.on_cpu:
         return _gradient_sums(spec, at, dy)
     if at.mask is None or spec.partitioned:
-        # Or the compiler would take the bias's gradient from dy again, and dx into a slow kernel.
+        # Keeps the compiler from reading dy again for the bias, and dx out of a slow kernel.
         return jax.lax.optimization_barrier(_gradient_sums(spec, at, dy))
     # The mask matters only where x is not finite, which shows in the sums without it.
     found = gradient_sums(spec, at._replace(mask=None), dy)
@@ -65,7 +65,7 @@ def gradient_sums(spec: Spec, at: Primals, dy: Array) -> Sums:
 def _gradient_sums(spec: Spec, at: Primals, dy: Array) -> Sums:
     d_input = again = _activation_backward(spec, at, dy)
     if not spec.epilogue.is_costly:
-        again = _activation_backward(spec, _afresh(spec, at, copies=2), dy)
+        again = _activation_backward(spec, _unshared(spec, at, copies=2), dy)
     centered = _center(at._replace(coeffs=sums.unshared(spec, at.x, at.mask, at.coeffs)))
     if at.mask is None and spec.on_gpu:  # a kernel fewer; huge padding would overflow here
         total, weighted = sums.together(spec, again, d_input * (centered * at.coeffs.inv_std))
@@ -76,7 +76,7 @@ def _gradient_sums(spec: Spec, at: Primals, dy: Array) -> Sums:
     total = (
         kept
         if at.mask is None
-        else sums.of(spec, _activation_backward(spec, _afresh(spec, at), dy))
+        else sums.of(spec, _activation_backward(spec, _unshared(spec, at), dy))
     )
     return Sums(total, weighted * at.coeffs.inv_std, kept)
 
@@ -87,7 +87,7 @@ def gradient_sums_transposed(spec: Spec, at: Primals, factors: Sums) -> Array:
 
 
 def input_gradient(spec: Spec, at: Primals, dx_terms: DxTerms) -> Array:
-    at = _afresh(spec, at)
+    at = _unshared(spec, at)
     dx = _direct(spec, at, dx_terms.dy)
     if spec.batch_stats:
         standard = where(at.mask, _center(at)) * at.coeffs.inv_std  # padding may overflow
@@ -116,8 +116,8 @@ def backward_by_output(spec: Spec, y: Array, change: Array) -> Array:
     return spec.epilogue.backward_by_output(y, change)
 
 
-def _afresh(spec: Spec, at: Primals, copies: int = 1) -> Primals:
-    """Or the GPU compiler would share the activation's cotangent among readers, and write it out.
+def _unshared(spec: Spec, at: Primals, copies: int = 1) -> Primals:
+    """Keeps the GPU compiler from writing out the activation's cotangent for its readers.
 
     It takes barriers of different numbers of `copies` for different values.
     """

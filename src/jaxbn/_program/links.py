@@ -27,7 +27,7 @@ class Link(NamedTuple):
     bias: Any
 
 
-def way_back(node: Node, masks: bool = False) -> list[Node]:
+def moved_from(node: Node, masks: bool = False) -> list[Node]:
     """A value and those that it is moved from. A kernel may also be multiplied by a mask."""
 
     def is_masked(node: Node) -> bool:
@@ -55,20 +55,20 @@ def _way_on(node: Node) -> tuple[list[Node], Node | None]:
 
 
 def _is_variable(node: Node, masks: bool = False) -> bool:
-    return way_back(node, masks)[-1].op == "variable"
+    return moved_from(node, masks)[-1].op == "variable"
 
 
 def variable(node: Node, reason: str) -> tuple[Any, ...]:
     if not _is_variable(node):
         raise UnprovedError(reason)
-    return tuple(way_back(node)[-1].params["path"])
+    return tuple(moved_from(node)[-1].params["path"])
 
 
 def edges(reads: Iterable[tuple[Node, Node]], masks: bool = True) -> list[tuple[Node, Node]]:
     """Each reader and value on the ways back from these."""
     found: list[tuple[Node, Node]] = []
     for reader, value in reads:
-        way = way_back(value, masks)
+        way = moved_from(value, masks)
         found += zip([reader, *way], way, strict=False)
     return found
 

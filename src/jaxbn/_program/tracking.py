@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxbn._program.graph import Node
-from jaxbn._program.links import Link, UnprovedError, way_back
+from jaxbn._program.links import Link, UnprovedError, moved_from
 
 Turn = Mapping[Any, int]  # the iteration of each loop
 
@@ -20,7 +20,7 @@ def wide(array: np.ndarray) -> np.ndarray:
 def turns(link: Link) -> list[Turn]:
     ends = *link.norm.operands[2:], link.product.operands[link.side]
     ends += (link.bias,) if link.biased else ()
-    loops = {n.params["loop"] for end in ends for n in way_back(end, True) if n.op == "iteration"}
+    loops = {n.params["loop"] for end in ends for n in moved_from(end, True) if n.op == "iteration"}
     return [
         dict(zip(loops, turn, strict=True))
         for turn in itertools.product(*(range(loop.length) for loop in loops))
@@ -52,12 +52,12 @@ def _moved(array: np.ndarray, way: Sequence[Node], turn: Turn) -> np.ndarray:
 
 def at(node: Node, array: np.ndarray, turn: Turn, masks: bool = False) -> np.ndarray:
     """What this array becomes if it stands for the source of the node."""
-    return _moved(array, way_back(node, masks), turn)
+    return _moved(array, moved_from(node, masks), turn)
 
 
 def indices(node: Node, turn: Turn) -> np.ndarray:
     """Where in its variable each value of the node comes from."""
-    shape = way_back(node, True)[-1].shape
+    shape = moved_from(node, True)[-1].shape
     return at(node, np.arange(math.prod(shape)).reshape(shape), turn, True)
 
 

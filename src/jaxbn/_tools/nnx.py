@@ -18,7 +18,7 @@ from jaxbn._tools.fold import nnx as folding
 from jaxbn._tools.measure import batches as loader
 from jaxbn._tools.measure.diagnose import Report, report
 from jaxbn._tools.measure.recalibrate import Method, recalibrated
-from jaxbn._tools.measure.survey import Advanced
+from jaxbn._tools.measure.survey import WithUpdates
 from jaxbn._tools.variables import nnx as states
 from jaxbn._tools.variables import regularize, trees
 from jaxbn._tools.variables.regularize import Rule
@@ -215,9 +215,9 @@ class _Advancing(NamedTuple):
 
     function: states.Function
 
-    def __call__(self, variables: Any, batch: Any) -> Advanced:
+    def __call__(self, variables: Any, batch: Any) -> WithUpdates:
         streams = trees.flat(self.function(variables, batch, nnx.RngState)[1])
-        return Advanced({path: streams[path] for path in self.function.paths if path in streams})
+        return WithUpdates({path: streams[path] for path in self.function.paths if path in streams})
 
 
 def _measuring(model: Any, forward: Forward) -> Any:

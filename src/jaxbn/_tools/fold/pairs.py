@@ -27,8 +27,8 @@ from jaxbn._program.links import (
     is_mark,
     link_after,
     link_before,
+    moved_from,
     variable,
-    way_back,
 )
 from jaxbn._tools.variables import trees
 from jaxbn._tools.variables.trees import Path
@@ -87,7 +87,7 @@ class Program:
         for mark in filter(is_mark, self.nodes):
             if label := _site(mark).label:
                 self.norms[label].append(mark)
-            elif (source := way_back(mark.operands[0].operands[2])[-1]).op == "variable":
+            elif (source := moved_from(mark.operands[0].operands[2])[-1]).op == "variable":
                 self.norms[source.params["path"][:-1]].append(mark)
 
     def prove(self, norm: Any, norm_first: bool) -> tuple[Pair, list[Link]]:
@@ -105,8 +105,8 @@ class Program:
             weights = [(link.product, kernel)]
             if link.biased:
                 weights.append((link.biased, link.bias))
-                bias = way_back(weights[1][1])[-1].params["path"]
-            path = way_back(kernel, masks=True)[-1].params["path"]
+                bias = moved_from(weights[1][1])[-1].params["path"]
+            path = moved_from(kernel, masks=True)[-1].params["path"]
             name = trees.name_of(path[path[0] == "params" : -1])
             ways["its variables have a second reader"] += edges(own)
             ways[f"the weights of {name} are shared"] += edges(weights)
@@ -156,7 +156,7 @@ def marked(call: Call, vectors: Any, epsilon: Any = 0, label: str | None = None)
     # One elementwise step, so that under vmap too the operands' axes correspond.
     spread = (jnp.broadcast_to(vector.astype(x.dtype), x.shape) for vector in vectors.values())
     y = checkpoint_name(jax.lax.select_n(jnp.int32(0), x, *spread), MARK + json.dumps(site))
-    return ending(call, y)
+    return apply_epilogue(call, y)
 
 
 def _site(mark: Node) -> Site:
@@ -179,7 +179,7 @@ def _is_computed(node: Node) -> bool:
     )
 
 
-def ending(call: Call, y: Array) -> Array:
+def apply_epilogue(call: Call, y: Array) -> Array:
     """The residual and the activation."""
     y = y.astype(call.y_dtype)
     if call.residual is not None:

@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxbn._core import checks
 from jaxbn._core.call import Call, edits
-from jaxbn._core.edits import AsWritten, Same
+from jaxbn._core.edits import AsWritten, CacheKey
 from jaxbn._passes import xla
 from jaxbn._passes.types import is_traced, is_transformed, working_dtype
 from jaxbn._program.links import UnprovedError
@@ -49,7 +49,7 @@ def in_its_place(call: Call, label: str, shift: Array | None) -> Array:
         if vector is not None
     ]
     y = xla.by_channel(y.astype(dtype), others, steps) if steps else y
-    return pairs.ending(call, y)
+    return pairs.apply_epilogue(call, y)
 
 
 class RouteError(ValueError):
@@ -86,7 +86,7 @@ def check(
     """Raises unless the merges hold on this route. `model` is all else that fixes the trace."""
     if not merges or CHECKING in edits.value:
         return
-    by_flags, by_call = _proved(Same((merges, route.flags))), _proved(Same((model, route)))
+    by_flags, by_call = _proved(CacheKey((merges, route.flags))), _proved(CacheKey((model, route)))
     if intercept.is_flax_patched():  # no trace would show the products
         if not (by_flags or route.flags in folded_for):
             raise ValueError(
@@ -104,7 +104,7 @@ def check(
 
 
 @functools.lru_cache(maxsize=256)
-def _proved(key: Same) -> list[bool]:
+def _proved(key: CacheKey) -> list[bool]:
     return []
 
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxbn._passes.types import working_dtype
-from jaxbn._program.links import Link, UnprovedError, way_back
+from jaxbn._program.links import Link, UnprovedError, moved_from
 from jaxbn._program.tracking import Turn, at, channels, indices, turns, wide
 from jaxbn._tools.fold.pairs import Pair
 from jaxbn._tools.variables.trees import Path
@@ -49,7 +49,7 @@ def merged(pair: Pair, links: list[Link], arrays: Arrays) -> tuple[Arrays, np.nd
 
 
 def _rounds_to_half(link: Link) -> bool:
-    nodes = link.product, *way_back(link.product.operands[link.side], True)
+    nodes = link.product, *moved_from(link.product.operands[link.side], True)
     return any(node.aval.dtype.itemsize < 4 for node in nodes)
 
 
@@ -70,7 +70,7 @@ def _scale_and_bias(
     for name, value, size in ("scale", gain, abs(gain)), ("bias", offset, abs(scale) + abs(beta)):
         new[paths[name]] = kept = value.astype(arrays[paths[name]].dtype)
         for link in links:
-            for node in way_back(link.norm.operands[2 + list(paths).index(name)]):
+            for node in moved_from(link.norm.operands[2 + list(paths).index(name)]):
                 kept = kept.astype(node.aval.dtype)
         if not np.all(abs(wide(kept) - value) <= size / 128):
             raise UnprovedError(_LOSES_DIGITS)
@@ -126,7 +126,7 @@ def _channel_of_each(pair: Pair, calls: list[tuple[Link, Turn]], arrays: Arrays)
 def _product(link: Link, x: np.ndarray, arrays: Arrays, turn: Turn) -> np.ndarray:
     """The model's own product, in single precision or better. A kernel's mask is left out."""
     node = link.product.operands[link.side]
-    kernel = at(node, wide(arrays[way_back(node, True)[-1].params["path"]]), turn, True)
+    kernel = at(node, wide(arrays[moved_from(node, True)[-1].params["path"]]), turn, True)
     dtype = jax.dtypes.canonicalize_dtype(working_dtype(link.product.aval.dtype))
     operands = [np.ascontiguousarray(a, dtype) for a in ((x, kernel) if link.side else (kernel, x))]
     exact = {"precision": (jax.lax.Precision.HIGHEST,) * 2, "preferred_element_type": dtype}
@@ -172,8 +172,11 @@ def _check(
         before, after = (z - mean) * gain + beta, output(x, new) + shift
         size = abs(gain) * (_rms(z) + abs(mean)) + abs(beta)
     kernel = link.product.operands[link.side]
-    nodes = *way_back(kernel, True), *way_back(data if pair.norm_first else link.norm.operands[1])
-    nodes += tuple(way_back(link.bias)) if link.biased else ()
+    nodes = (
+        *moved_from(kernel, True),
+        *moved_from(data if pair.norm_first else link.norm.operands[1]),
+    )
+    nodes += tuple(moved_from(link.bias)) if link.biased else ()
     rounding = max(float(jnp.finfo(node.aval.dtype).eps) for node in nodes)
     if not _rms((after - before) / np.where(size == 0, 1, size)) <= max(2 * rounding, 1e-5):
         raise UnprovedError(_LOSES_DIGITS)

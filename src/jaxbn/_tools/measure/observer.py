@@ -17,7 +17,7 @@ from jaxbn._tools.measure.tally import Tally
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
-class Note:
+class CallInfo:
     """What a call's trace shows."""
 
     frozen: bool
@@ -58,7 +58,7 @@ class Measure:
             table = jnp.where(is_new, table, 0)
         count = values_per_channel(inputs.x, plan.axes) * devices.size
         whole = batch.var if batch and not devices.groups else places
-        note = Note(call.frozen, count > 1, devices.names)
+        note = CallInfo(call.frozen, count > 1, devices.names)
         return harvest.sow(y, harvest.Rows(places, table), whole, note)
 
 

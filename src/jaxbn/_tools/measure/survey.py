@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxbn._core.edits import Same
+from jaxbn._core.edits import CacheKey
 from jaxbn._passes.types import is_traced
 from jaxbn._program import graph
 from jaxbn._program.harvest import harvest
@@ -20,7 +20,7 @@ from jaxbn._tools.rewrite import intercept
 from jaxbn._tools.variables import trees
 
 
-class Advanced(NamedTuple):
+class WithUpdates(NamedTuple):
     """A result of `forward` with new values of some variables, which the next batch then gets."""
 
     changes: dict[trees.Path, Array]
@@ -28,14 +28,14 @@ class Advanced(NamedTuple):
 
 def survey(
     forward: Any, variables: Any, batches: Iterable[Any]
-) -> tuple[dict[trees.Path, Tally], set[observer.Note]]:
+) -> tuple[dict[trees.Path, Tally], set[observer.CallInfo]]:
     """The tally of each layer in its channel shape, and the notes of their calls.
 
     Unless they are traced, the tallies are in float64 on the host, without layers that never ran.
     """
     means = {path: state["mean"] for path, state in trees.layers(variables).items()}
-    notes: set[observer.Note] = set()
-    table: Any = _table(_compiled(Same(forward)), variables, batches, notes)
+    notes: set[observer.CallInfo] = set()
+    table: Any = _table(_compiled(CacheKey(forward)), variables, batches, notes)
     if not is_traced(table):
         table = trees.to_host(table).astype(np.promote_types(table.dtype, np.float64))
     tallies, start = {}, 0
@@ -52,7 +52,7 @@ def survey(
     return tallies, notes
 
 
-def _table(visit: Any, variables: Any, batches: Any, notes: set[observer.Note]) -> Array:
+def _table(visit: Any, variables: Any, batches: Any, notes: set[observer.CallInfo]) -> Array:
     model, arrays = loader.Structure.of(variables, jax.Array | np.ndarray)
     arrays, needs_text = [*map(jnp.asarray, arrays)], False
 
@@ -101,7 +101,7 @@ def _compiled(key: Any) -> Any:
         def run(edit: observer.Measure, *own: Array) -> dict[int, Array]:
             with intercept.editing(edit):
                 result = forward(trees.edited(variables, dict(zip(means, own, strict=True))), batch)
-            changes = result.changes if isinstance(result, Advanced) else {}
+            changes = result.changes if isinstance(result, WithUpdates) else {}
             return {indices[id(leaves[path])]: array for path, array in changes.items()}
 
         def measured(edit: observer.Measure) -> Any:

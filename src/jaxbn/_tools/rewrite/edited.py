@@ -15,7 +15,7 @@ from jax import Array
 
 from jaxbn._core.call import Edit, Tagged, edits
 from jaxbn._core.context import setting
-from jaxbn._core.edits import AsWritten, Only, Same, Swap
+from jaxbn._core.edits import AsWritten, CacheKey, FilteredEdit, Swap
 from jaxbn._passes.types import is_staged, is_traced
 from jaxbn._tools.rewrite import census, containers, intercept
 from jaxbn._tools.rewrite.fuse import fuse
@@ -24,7 +24,9 @@ from jaxbn._tools.variables import trees
 # Functions that are known to run a layer. A `jit` among them would hide it the second time.
 _with_layers: weakref.WeakSet[Any] = weakref.WeakSet()
 _MOST_ROUTES = 64
-_APART = Only(AsWritten(), frozenset(), True, lambda path: False)  # no two layers share a trace
+_APART = FilteredEdit(
+    AsWritten(), frozenset(), True, lambda path: False
+)  # no two layers share a trace
 
 
 class _Choice(NamedTuple):
@@ -41,7 +43,7 @@ class Edited:
         trees.check_where(where)
         self._forward, self._edit, self._where = forward, edit, where
         self._run = fuse(forward) if fuses else forward
-        self._choices: dict[Same, _Choice] = {}
+        self._choices: dict[CacheKey, _Choice] = {}
         self._is_checked = False
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -63,7 +65,9 @@ class Edited:
 
     def _on_chosen(self, args: Any, kwargs: Any) -> Any:
         leaves, tree = jax.tree.flatten((args, kwargs))
-        route = Same((tree, [x for x in leaves if not isinstance(x, float | Array | np.ndarray)]))
+        route = CacheKey(
+            (tree, [x for x in leaves if not isinstance(x, float | Array | np.ndarray)])
+        )
         if route not in self._choices:
             self._choices = dict(list(self._choices.items())[-_MOST_ROUTES:])
             self._choices[route] = self._choose(args, kwargs)
@@ -105,7 +109,7 @@ class Edited:
         self._warn(seen, [p for p in seen["entered"] | nested if p not in paths and where(p)])
         answers = frozenset((path, path in chosen) for path in paths)
         return _Choice(
-            Only(self._edit, answers, seen["ran"] != first["ran"], where),
+            FilteredEdit(self._edit, answers, seen["ran"] != first["ran"], where),
             [place for place, path in states.items() if path in chosen],
             any(path in chosen for path in seen["under a rule"]),
         )

@@ -13,7 +13,7 @@ import jax
 
 from jaxbn._core.call import Edit, edits
 from jaxbn._core.context import setting
-from jaxbn._core.edits import AsWritten, Only
+from jaxbn._core.edits import AsWritten, FilteredEdit
 from jaxbn._layers import linen
 from jaxbn._tools.rewrite import census
 from jaxbn._tools.variables import trees
@@ -71,7 +71,7 @@ def _visit(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> 
 def _is_edited(path: trees.Path, state: Any) -> bool:
     is_folded = state.get("var", ...) is None
     return is_folded or any(
-        edit.chooses(path) if isinstance(edit, Only) else not isinstance(edit, AsWritten)
+        edit.chooses(path) if isinstance(edit, FilteredEdit) else not isinstance(edit, AsWritten)
         for edit in edits.value
     )
 
@@ -90,7 +90,7 @@ def _with_marks(method: Callable[..., Any], paths: list[trees.Path]) -> Callable
 
     So each layer's state holds an empty entry meanwhile, whose name says which tools choose it.
     """
-    choices = [edit for edit in edits.value if isinstance(edit, Only)]
+    choices = [edit for edit in edits.value if isinstance(edit, FilteredEdit)]
 
     def changed(variables: Any, root: trees.Path, add: bool) -> Any:
         variables = trees.edited(flax.core.unfreeze(variables), {})
