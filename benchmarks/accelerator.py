@@ -148,7 +148,9 @@ def time_small(device: str | None) -> None:
 def main(*arguments: str) -> None:
     """Accuracy and speed on this machine's GPU or TPU, beside Flax and PyTorch."""
     parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+        "python -m benchmarks accelerator",
+        description=__doc__,
+        formatter_class=argparse.RawTextHelpFormatter,
     )
     parser.add_argument("--budget", type=float, default=8, help="minutes (default: 8)")
     parser.add_argument(

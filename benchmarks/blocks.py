@@ -91,9 +91,9 @@ def drawn(rng: np.random.Generator, most_values: float) -> Draw:
 
 def main(*arguments: str) -> None:
     """For contributors: whether any block is slower than its unfused layers."""
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("seed", type=int, nargs="?", default=0)
-    parser.add_argument("count", type=int, nargs="?", default=30)
+    parser = argparse.ArgumentParser("python -m benchmarks blocks", description=__doc__)
+    parser.add_argument("seed", type=timer.positive_integer, nargs="?", default=0)
+    parser.add_argument("count", type=timer.positive_integer, nargs="?", default=30)
     parser.add_argument("--plan", action="store_true", help="estimate for an H100")
     given = parser.parse_args(arguments)
     rng = np.random.default_rng(given.seed)

@@ -44,7 +44,7 @@ DEVICES = 8
 
 
 def networks(*names: str) -> None:
-    """A step of whole networks under swap. Names choose among them."""
+    """A step of whole networks under swap."""
     timer.header("network", "Flax, ms", "swap, ms", "speed-up", "temporary MB: Flax", "swap")
     with timer.racing(rounds=3, seconds=0.3) as race:
         for name, case in NETWORKS:
@@ -60,9 +60,9 @@ def networks(*names: str) -> None:
                 )
 
 
-def layer(seed: str = "0") -> None:
+def layer(seed: int = 0) -> None:
     """One layer beside Flax and PyTorch, on tuned shapes and on shapes drawn from the seed."""
-    rng, limits = np.random.default_rng(int(seed)), ((8, 48), (12, 40), (12, 40), (24, 200))
+    rng, limits = np.random.default_rng(seed), ((8, 48), (12, 40), (12, 40), (24, 200))
     drawn = [tuple(int(rng.integers(*pair)) for pair in limits) for _ in range(4)]
     drawn.append((int(rng.integers(1000, 9000)), int(rng.integers(100, 900))))
     groups = {"tuned": shapes.CPU, "untuned": drawn, "small": [shapes.SMALL]}

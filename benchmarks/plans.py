@@ -18,6 +18,7 @@ from benchmarks import h100, jax_work, shapes, timer
 from benchmarks.jax_work import Case
 
 DEVICES = 8
+NETWORKS = (*shapes.NETWORKS, *shapes.PLAIN_NETWORKS, "PointNet MLP")
 CONTENDERS = (
     "Flax", "Flax, remat", "Flax, remat with dots_saveable", "swap", "swap, remat_policy", "jaxbn",
     "no batch norm",
@@ -25,8 +26,8 @@ CONTENDERS = (
 
 
 def networks(*names: str) -> None:
-    """The H100 compiler's plan for a gradient step of whole networks. Names choose among them."""
-    for name in names or (*shapes.NETWORKS, *shapes.PLAIN_NETWORKS, "PointNet MLP"):
+    """The H100 compiler's plan for a gradient step of whole networks."""
+    for name in names or NETWORKS:
         for dtype in ("bfloat16", "float32"):
             _table(name, dtype)
 

@@ -69,6 +69,13 @@ def racing(
         yield race
 
 
+def positive_integer(text: str) -> int:
+    """A type for argparse, which reports the ValueError by this name."""
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
+
+
 def header(*names: str) -> None:
     """Starts a Markdown table."""
     print()

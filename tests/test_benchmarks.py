@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks import __main__ as command
 from benchmarks import plot, timer
 
 
@@ -42,3 +43,13 @@ def test_the_plot_finds_its_tables(tmp_path):
     assert all(len(plot.column(*panel[1:])) > 5 for panel in plot.PANELS)
     plot.draw(str(tmp_path / "networks.png"))
     assert (tmp_path / "networks.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    "arguments", ["networks --only resnet50", "layer --runs 0", "plot x.png", "blocks -1", "steps"]
+)
+def test_a_bad_argument_gets_the_usage(arguments, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["benchmarks", *arguments.split()])
+    with pytest.raises(SystemExit, match="2"):
+        command.main()
+    assert capsys.readouterr().err.startswith("usage: python -m benchmarks")
