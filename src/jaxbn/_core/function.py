@@ -86,8 +86,8 @@ def batch_norm(
       params: `"scale"` and `"bias"`, of the channel shape; either may be absent.
       state: `"mean"`, `"var"` and perhaps `"count"`, of the channel shape.
       x: an array of any rank.
-      train: whether to use the batch's statistics and update the state, or to use the stored
-        ones. May be traced.
+      train: whether to use the batch's statistics and update the state, or to use the
+        running ones. May be traced.
       axis: the channel axis or axes. Statistics are taken over all others.
       momentum: in [0, 1] and with the convention's meaning, or `"cumulative"` for the plain
         average of all batches. May be traced. `"default"` is the convention's value, and so is
@@ -97,7 +97,8 @@ def batch_norm(
         `"keras"`, `"tf_keras"`, `"keras2"` or `"torch"`.
       mask: True at the values that count. It has the rank of x and broadcasts to it.
       kernel: a matrix (in, out) that multiplies x first: the layer then normalizes `x @ kernel`,
-        which `axis` and `mask` refer to. Where out is large, that product is never written.
+        which `axis` and `mask` refer to. On a GPU, a large product that widens the channels is
+        usually not stored.
       residual: added before the activation. It broadcasts to y.
       axis_name: the name or names of the `pmap`, `vmap` or `shard_map` axes that split the batch.
       axis_index_groups: lists of indices on those axes; each list holds a batch of its own.

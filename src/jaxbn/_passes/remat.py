@@ -18,7 +18,8 @@ def remat_policy(primitive: Any, *operands: Any, **params: Any) -> bool:
     """A policy for `jax.checkpoint`, `nn.remat` and `nnx.remat` that recomputes only cheap work.
 
     It keeps products, convolutions, batch statistics, and the output of a layer with a `residual`
-    or a `linear`, which the next layer keeps anyway.
+    or a `linear`, which the next layer keeps anyway. It does recompute a Dense or 1×1
+    convolution that doubles the channels or more.
 
     >>> import jax, jax.numpy as jnp, jaxbn
     >>> params, state = jaxbn.init(2)

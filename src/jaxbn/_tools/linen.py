@@ -94,7 +94,7 @@ def recalibrate(
 
 
 def diagnose(forward: Forward, variables: Variables, batches: Iterable[Any]) -> Report:
-    """Compares each layer's running statistics with those of `batches`, of training's size.
+    """Compares each layer's running statistics with those of `batches`, of the training size.
 
     Every layer normalizes by its batch meanwhile, so a fault shows only in the layer that has it.
 
@@ -147,7 +147,7 @@ def fold(forward: Any, variables: Any, example: Any, **kwargs: Any) -> tuple[Any
 def param_mask(variables: Variables, where: Where = None) -> Any:
     """A tree like `variables["params"]`: True at the scale and bias of batch-norm layers.
 
-    Layers are told by their `batch_stats`, so LayerNorm's parameters are False.
+    Layers are recognized by their `batch_stats`, so LayerNorm's parameters are False.
 
     >>> import flax.linen as nn, jax, jax.numpy as jnp, jaxbn
     >>> model, x = nn.BatchNorm(use_running_average=True), jnp.array([[1.0], [3.0]])

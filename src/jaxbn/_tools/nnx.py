@@ -1,4 +1,4 @@
-"""The tools for NNX models. Each is its linen namesake's twin, and leaves its model alone."""
+"""The tools for NNX models. Each matches the linen tool of its name, and leaves its model alone."""
 
 import warnings
 from collections.abc import Callable, Iterable

@@ -131,7 +131,7 @@ def stand_in(call: Call) -> Call:
 def _stand_in(call: Call) -> Array:
     if call.train is not False:
         raise ValueError(
-            "A batch-norm layer runs in training mode, but only stored statistics can be folded; "
+            "A batch-norm layer runs in training mode, but only running statistics can be folded; "
             "use use_running_average=True, or model.eval()."
         )
     plan, inputs, _ = call.prepare()

@@ -173,5 +173,5 @@ def refuse_nnx(*values: Any) -> None:
         )
         if models and not any(isinstance(model, nn.Module) for model in models):
             raise TypeError(
-                "This tool is for linen; give an NNX model to its namesake in jaxbn.nnx."
+                "This tool is for linen; for NNX, use the one of this name in jaxbn.nnx."
             )

@@ -58,8 +58,8 @@ def mapped(model: Any, function: Callable[[Any], Any], paths: Any = None) -> Any
 def checked(model: Any) -> Any:
     if not isinstance(model, nnx.Module):
         raise TypeError(
-            f"model must be an nnx.Module, got {type(model).__name__}; for linen, use the tool's "
-            "namesake in jaxbn itself."
+            f"model must be an nnx.Module, got {type(model).__name__}; for linen, use the tool "
+            "of this name in jaxbn itself."
         )
     return model
 
