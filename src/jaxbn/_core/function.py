@@ -10,9 +10,9 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxbn._core import checks, conventions
-from jaxbn._core.call import Call
+from jaxbn._core.call import Call, Tagged
 from jaxbn._core.options import Activation, AxisName, Implementation, Momentum, Options, Renorm
-from jaxbn._passes.types import Arrays, promoted, real_dtype, working_dtype
+from jaxbn._passes.types import Arrays, is_traced, promoted, real_dtype, working_dtype
 from jaxbn._program import linear as linears
 
 
@@ -121,7 +121,14 @@ def batch_norm(
     dtype = promoted(own_dtype, checks.residual(residual, x))
     y, new_state = Call(options, dtype, params, state, x, train, mask, linear, residual).run()
     container: Any = type(state)
-    return y, container({key: (new_state or state)[key] for key in state})
+    return y, container({key: new_state[key] if new_state else _kept(state[key]) for key in state})
+
+
+def _kept(value: Any) -> Any:
+    """A part of the state that a call leaves as it is. No gradient passes through it either."""
+    if isinstance(value, Tagged):
+        return jax.tree.map(_kept, value)
+    return jax.lax.stop_gradient(value) if is_traced(value) else checks.array("state", value)
 
 
 def _times(kernel: Array, x: Array) -> Array:
