@@ -106,7 +106,7 @@ def test_a_folded_linen_model_becomes_int8(qwix, norm):
     y = jax.jit(small.apply)(weights, X[:2])
     assert 1e-4 < oracle.distance(y, model.apply(variables, X[:2])) < 0.05
     with pytest.raises(ValueError, match="not the arguments that it was folded for"):
-        small.apply(weights, X, train=True)
+        small.apply(weights, X, 0)
 
 
 def test_a_folded_linen_model_trains_quantized_with_static_scales(qwix):

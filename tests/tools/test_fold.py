@@ -406,3 +406,14 @@ def test_a_changed_flag_in_an_object_is_another_route(flag):
     setattr(config, flag, True)
     with pytest.raises(ValueError, match="not folded for"):
         forward(new, X, config=config)
+
+
+def test_a_new_interceptor_is_another_route():
+    def squash(method, args, kwargs, context):
+        y = method(*args, **kwargs)
+        return jnp.tanh(y) if isinstance(context.module, nn.Dense) else y
+
+    forward, new = jaxbn.fold(*build(two_layers(nn.BatchNorm, True), X), X)
+    forward(new, X)
+    with nn.intercept_methods(squash), pytest.raises(ValueError, match="not folded for"):
+        forward(new, X)

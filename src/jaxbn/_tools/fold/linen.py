@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Mapping
+from contextvars import ContextVar
 from typing import Any
 
 import flax.linen as nn
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxbn._core.call import Call, Tagged
+from jaxbn._core.context import setting
 from jaxbn._core.edits import AsWritten
 from jaxbn._tools.fold import pairs, plan, remainder
 from jaxbn._tools.rewrite import containers, intercept
@@ -18,6 +20,7 @@ from jaxbn._tools.variables import trees
 from jaxbn._tools.variables.trees import REMOVE, Path
 
 _FOLDED = AsWritten()
+_skipped: ContextVar[list["_Skip"]] = ContextVar("skipped")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +37,7 @@ class _Skip:
         return call._replace(instead=self._run)
 
     def _run(self, call: Call) -> jax.Array:
+        _skipped.get([]).append(self)
         params = call.params if self.keeps_params else {}
         call = call._replace(params=params, dtype=call.dtype or self.dtype)
         return remainder.in_its_place(call, self.label, call.state["mean"] if self.shifts else None)
@@ -95,12 +99,14 @@ class Folded:
             with intercept.editing(_FOLDED):
                 return self._forward(trees.edited(whole, tags), *args, **kwargs)
 
-        trace, model = (
-            functools.partial(pairs.Program, run, whole),
-            (self, jax.tree.structure(whole)),
-        )
-        remainder.check(trace, self._merges, _route(args, kwargs), model, self._folded_for)
-        result = run(whole)
+        skipped: list[_Skip] = []
+        with setting(_skipped, skipped):
+            result = run(whole)
+        # A proof holds again only where a trace was reused: Python may meet a new interceptor.
+        remainder.check(
+            functools.partial(pairs.Program, run, whole), self._merges, _route(args, kwargs),
+            (self, jax.tree.structure(whole)), self._folded_for, afresh=bool(skipped),
+        )  # fmt: skip
         parts = (self._as_folded(part, shifts) for part in containers.found(result, _is_state))
         return containers.replaced(result, _is_state, parts)
 

@@ -81,7 +81,7 @@ def _is_data(leaf: Any) -> bool:
 
 def check(
     trace: Callable[[], pairs.Program], merges: Sequence[Merge], route: Route, model: Any,
-    folded_for: Container[str],
+    folded_for: Container[str], afresh: bool = False,
 ) -> None:  # fmt: skip
     """Raises unless the merges hold on this route. `model` is all else that fixes the trace."""
     if not merges or CHECKING in edits.value:
@@ -94,7 +94,7 @@ def check(
                 "are not the arguments that it was folded for. Fold with them, or first call the "
                 "folded model with them by itself."
             )
-    elif is_transformed() or not by_call:  # a `jit` asks only once
+    elif afresh or is_transformed() or not by_call:  # a `jit` asks only once
         with intercept.editing(CHECKING):
             program = trace()
         for merge in merges:
